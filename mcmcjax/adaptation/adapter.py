@@ -1,0 +1,74 @@
+"""The adapter protocol. Adapters compose, and the kernel that they leave behind is plain."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from mcmcjax.adaptation.window import Window
+from mcmcjax.core.arrays import PyTree
+from mcmcjax.core.module import Module
+
+
+class Adapter(Module):
+    """A rule that tunes some fields of a kernel, with the state that it needs. This one tunes none.
+
+    `personalise` and `update` are compiled into the loop over transitions. `begin` and `refit` run
+    between windows, on NumPy arrays in `sample` and traced in `warmup`, so they are written
+    against `namespace`, and keep the structure of the adapter and of the kernel.
+    """
+
+    def begin(self, kernel: Any, phase: Any) -> tuple[Self, Any]:
+        """Prepare for a window of the given `Phase`. In `SAMPLE`, `update` must change nothing."""
+        return self, kernel
+
+    def per_chain(self) -> PyTree:
+        """Settings that differ between chains, along a leading axis."""
+        return None
+
+    def personalise(self, kernel: Any, own: PyTree) -> Any:
+        """The kernel for one chain, given its slice of `per_chain`."""
+        return kernel
+
+    def update(self, kernel: Any, infos: Any) -> tuple[Self, Any]:
+        """Learn from one transition of all chains."""
+        return self, kernel
+
+    def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
+        """Learn from a window of the phases `BURN_IN` and `TUNE`."""
+        return self, kernel
+
+    def settled(self) -> Any:
+        """Whether the last refit changed little."""
+        return True
+
+
+class Combined(Adapter):
+    """Several adapters, applied in order."""
+
+    parts: tuple[Adapter, ...]
+
+    def begin(self, kernel: Any, phase: Any) -> tuple[Self, Any]:
+        return self._each(kernel, lambda part, kernel: part.begin(kernel, phase))
+
+    def per_chain(self) -> PyTree:
+        return tuple(part.per_chain() for part in self.parts)
+
+    def personalise(self, kernel: Any, own: PyTree) -> Any:
+        for part, settings in zip(self.parts, own, strict=True):
+            kernel = part.personalise(kernel, settings)
+        return kernel
+
+    def update(self, kernel: Any, infos: Any) -> tuple[Self, Any]:
+        return self._each(kernel, lambda part, kernel: part.update(kernel, infos))
+
+    def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
+        return self._each(kernel, lambda part, kernel: part.refit(kernel, window))
+
+    def settled(self) -> Any:
+        return all(part.settled() for part in self.parts)
+
+    def _each(self, kernel: Any, rule: Callable[..., tuple[Adapter, Any]]) -> tuple[Self, Any]:
+        parts = []
+        for part in self.parts:
+            part, kernel = rule(part, kernel)
+            parts.append(part)
+        return self.replace(parts=tuple(parts)), kernel

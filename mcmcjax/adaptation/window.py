@@ -1,0 +1,74 @@
+"""A stretch of the warm-up, as adapters see it."""
+
+import enum
+from typing import Any, NamedTuple, Self
+
+import jax
+
+from mcmcjax.core.arrays import Array, PyTree, namespace
+from mcmcjax.core.layout import Layout
+
+
+class Phase(enum.IntEnum):
+    """The stages of a run, in order."""
+
+    BURN_IN = 0  # chains look for the mass, each with a step size of its own
+    TUNE = 1  # everything is learned, pooled over chains
+    SETTLE = 2  # only the step size still moves
+    SAMPLE = 3
+
+
+class Window(NamedTuple):
+    """Recorded transitions, with axes (row, chain, ...)."""
+
+    states: Any
+    infos: Any
+    weights: Array  # 1 where a row is filled and its chain is fit to learn from, else 0
+    burning_in: Any
+    draws_per_row: Any  # about how many independent draws one row of one chain is worth
+
+    @classmethod
+    def of(cls, states: Any, infos: Any, filled: Array, phase: Any, draws_per_row: Any) -> Self:
+        """The window over the `filled` rows, without the chains that lie far below the rest."""
+        xp = namespace(infos, filled)
+        weights = filled[:, None] * xp.ones_like(infos.acceptance_rate)
+        if hasattr(states, "log_density"):
+            level = xp.where(weights > 0, states.log_density, 0.0).sum(0) / filled.sum()
+            dimension = Layout.of(states.position, batch_axes=2).size
+            weights = weights * (level >= xp.median(level) - typical_drop(dimension))
+        return cls(states, infos, weights, phase == int(Phase.BURN_IN), draws_per_row)
+
+    @property
+    def independent_draws(self) -> Array:
+        return self.weights.sum() * self.draws_per_row
+
+    def mean(self, values: Array) -> Array:
+        """The weighted mean over rows and chains."""
+        return _weighted_mean(values, self.weights, (0, 1))
+
+    def centred(self, values: Array) -> Array:
+        """Vectors less their mean, and zero where they have no weight.
+
+        During burn-in each chain has its own mean, since the chains may yet be far apart.
+        """
+        xp = namespace(values, self.weights)
+        own = _weighted_mean(values, self.weights, 0)
+        pooled = _weighted_mean(own, self.weights.sum(0), 0)
+        centre = xp.where(self.burning_in, own, pooled)
+        return xp.where(self.weights[..., None] > 0, values - centre, 0.0)
+
+
+def typical_drop(dimension: int) -> float:
+    """How far below its usual level the log density of a chain in equilibrium may well fall."""
+    return 5 + 5 * (dimension / 2) ** 0.5
+
+
+def count_chains(states: PyTree) -> int:
+    return len(jax.tree.leaves(states)[0])
+
+
+def _weighted_mean(values: Array, weights: Array, axis: Any) -> Array:
+    xp = namespace(values, weights)
+    weights = weights.reshape(weights.shape + (1,) * (values.ndim - weights.ndim))
+    total = xp.where(weights > 0, values * weights, 0.0).sum(axis)
+    return total / xp.maximum(weights.sum(axis), 1.0)

@@ -1,0 +1,209 @@
+"""Constraints: smooth maps from the whole real line onto a parameter's support.
+
+Vector and matrix constraints act on the last axes, so any leading axes are a batch.
+"""
+
+import math
+
+import numpy as np
+
+from mcmcjax.core.arrays import Array, Scalar, is_traced, namespace
+from mcmcjax.core.constraint import Constraint, Real
+
+__all__ = [
+    "Constraint",
+    "cholesky_correlation",
+    "cholesky_covariance",
+    "greater_than",
+    "interval",
+    "less_than",
+    "ordered",
+    "positive",
+    "positive_ordered",
+    "real",
+    "simplex",
+    "unit_interval",
+]
+
+
+class _Positive(Constraint):
+    requirement = "above zero"
+
+    def constrain(self, u: Array) -> tuple[Array, Scalar]:
+        return namespace(u).exp(u), u.sum()
+
+    def unconstrain(self, x: Array) -> Array:
+        return namespace(x).log(x)
+
+
+class _OneSided(Constraint):
+    """x = bound + side·exp(u)."""
+
+    bound: Array
+    side: int
+    requirement = "strictly inside its bound"
+
+    def constrain(self, u: Array) -> tuple[Array, Scalar]:
+        return self.bound + self.side * namespace(u).exp(u), u.sum()
+
+    def unconstrain(self, x: Array) -> Array:
+        return namespace(self, x).log(self.side * (x - self.bound))
+
+
+class _Interval(Constraint):
+    """x = lower + (upper − lower)·sigmoid(u)."""
+
+    lower: Array
+    upper: Array
+    requirement = "strictly between its bounds"
+
+    def constrain(self, u: Array) -> tuple[Array, Scalar]:
+        xp = namespace(self, u)
+        width = self.upper - self.lower
+        log_share = -xp.logaddexp(0.0, -u)
+        return self.lower + width * xp.exp(log_share), xp.sum(xp.log(width) + 2 * log_share - u)
+
+    def unconstrain(self, x: Array) -> Array:
+        xp = namespace(self, x)
+        return xp.log(x - self.lower) - xp.log(self.upper - x)
+
+
+class _Simplex(Constraint):
+    """The softmax of u, set isometrically in the plane of vectors that sum to zero."""
+
+    event_axes = 1
+    requirement = "positive and sum to one along its last axis"
+
+    def constrain(self, u: Array) -> tuple[Array, Scalar]:
+        xp, size = namespace(u), u.shape[-1] + 1
+        total = u.sum(-1, keepdims=True)
+        logits = xp.concatenate([u - total / (size + size**0.5), -total / size**0.5], axis=-1)
+        logits = logits - logits.max(-1, keepdims=True)
+        log_x = logits - xp.log(xp.exp(logits).sum(-1, keepdims=True))
+        return xp.exp(log_x), xp.sum(log_x + math.log(size) / (2 * size))
+
+    def unconstrain(self, x: Array) -> Array:
+        xp = namespace(x)
+        logits = xp.log(x) - xp.log(x).mean(-1, keepdims=True)
+        return logits[..., :-1] - logits[..., -1:] / (1 + x.shape[-1] ** 0.5)
+
+
+class _Ordered(Constraint):
+    """A free first entry, then increments exp(u)."""
+
+    event_axes = 1
+    requirement = "strictly increasing along its last axis"
+
+    def constrain(self, u: Array) -> tuple[Array, Scalar]:
+        xp = namespace(u)
+        increments = xp.concatenate([u[..., :1], xp.exp(u[..., 1:])], axis=-1)
+        return increments.cumsum(-1), u[..., 1:].sum()
+
+    def unconstrain(self, x: Array) -> Array:
+        xp = namespace(x)
+        return xp.concatenate([x[..., :1], xp.log(xp.diff(x))], axis=-1)
+
+
+class _PositiveOrdered(Constraint):
+    """Increments exp(u), from zero."""
+
+    event_axes = 1
+    requirement = "positive and strictly increasing along its last axis"
+
+    def constrain(self, u: Array) -> tuple[Array, Scalar]:
+        return namespace(u).exp(u).cumsum(-1), u.sum()
+
+    def unconstrain(self, x: Array) -> Array:
+        xp = namespace(x)
+        return xp.log(xp.diff(x, prepend=0.0))
+
+
+class _CholeskyCorrelation(Constraint):
+    """Each entry takes the share tanh(u) of what is left of its row's unit length.
+
+    The Jacobian is that of the entries below the diagonal.
+    """
+
+    event_axes = 2
+    requirement = "lower triangular, with a positive diagonal and rows of length one"
+
+    def constrain(self, u: Array) -> tuple[Array, Scalar]:
+        xp = namespace(u)
+        lower = _fill_lower_triangle(u, offset=-1)
+        log_slope = 2 * (math.log(2) - xp.logaddexp(lower, -lower))
+        log_length_left = (log_slope.cumsum(-1) - log_slope) / 2
+        share = xp.tanh(lower) + xp.eye(lower.shape[-1], dtype=u.dtype)
+        return share * xp.exp(log_length_left), xp.tril(log_slope + log_length_left, -1).sum()
+
+    def unconstrain(self, x: Array) -> Array:
+        xp = namespace(x)
+        rows, columns = np.tril_indices(x.shape[-1], -1)
+        length_left = xp.sqrt((x**2)[..., ::-1].cumsum(-1)[..., ::-1][..., rows, columns])
+        return xp.arctanh(x[..., rows, columns] / length_left)
+
+
+class _CholeskyCovariance(Constraint):
+    """Free entries below the diagonal, and exp(u) on it."""
+
+    event_axes = 2
+    requirement = "lower triangular, with a positive diagonal"
+
+    def constrain(self, u: Array) -> tuple[Array, Scalar]:
+        xp = namespace(u)
+        lower = _fill_lower_triangle(u, offset=0)
+        log_diagonal = xp.diagonal(lower, axis1=-2, axis2=-1)
+        on_diagonal = np.eye(lower.shape[-1], dtype=bool)
+        return xp.where(on_diagonal, xp.exp(log_diagonal)[..., None], lower), log_diagonal.sum()
+
+    def unconstrain(self, x: Array) -> Array:
+        xp = namespace(x)
+        rows, columns = np.tril_indices(x.shape[-1])
+        entries, on_diagonal = x[..., rows, columns], rows == columns
+        return xp.where(on_diagonal, xp.log(xp.where(on_diagonal, entries, 1.0)), entries)
+
+
+def _fill_lower_triangle(entries: Array, offset: int) -> Array:
+    xp, count = namespace(entries), entries.shape[-1]
+    size = (math.isqrt(8 * count + 1) - 1) // 2 - offset
+    source = np.full((size, size), count)
+    source[np.tril_indices(size, offset)] = np.arange(count)
+    zero = xp.zeros((*entries.shape[:-1], 1), entries.dtype)
+    return xp.concatenate([entries, zero], axis=-1)[..., source]
+
+
+def _finite_bound(bound: Scalar) -> Array:
+    if is_traced(bound):
+        return namespace(bound).asarray(bound, float)
+    if not np.isfinite(bound).all():
+        raise ValueError(
+            f"A bound must be finite, got {bound}. For one side, use greater_than or less_than."
+        )
+    return np.asarray(bound, float)
+
+
+def greater_than(lower: Scalar) -> Constraint:
+    """x > lower. The bound may be an array."""
+    return _OneSided(_finite_bound(lower), 1)
+
+
+def less_than(upper: Scalar) -> Constraint:
+    """x < upper. The bound may be an array."""
+    return _OneSided(_finite_bound(upper), -1)
+
+
+def interval(lower: Scalar, upper: Scalar) -> Constraint:
+    """lower < x < upper. The bounds may be arrays."""
+    lower, upper = _finite_bound(lower), _finite_bound(upper)
+    if not is_traced(lower, upper) and not np.all(lower < upper):
+        raise ValueError(f"An interval needs lower < upper, got {lower} and {upper}.")
+    return _Interval(lower, upper)
+
+
+real = Real()
+positive = _Positive()
+unit_interval = interval(0, 1)
+simplex = _Simplex()
+ordered = _Ordered()
+positive_ordered = _PositiveOrdered()
+cholesky_correlation = _CholeskyCorrelation()
+cholesky_covariance = _CholeskyCovariance()

@@ -1,0 +1,1 @@
+"""What every other layer builds on: targets, the kernel protocol, preconditioners, noise."""

@@ -1,0 +1,59 @@
+"""Helpers for code that runs on NumPy arrays at once, and on JAX arrays under `jit`.
+
+Every eager JAX operation compiles. Work that `sample` does on the host between compiled blocks
+is therefore written against `namespace(...)`, and the pure drivers trace those same lines.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array: TypeAlias = jax.Array | np.ndarray
+Scalar: TypeAlias = Array | float
+PyTree: TypeAlias = Any
+T = TypeVar("T")
+
+
+def namespace(*trees: PyTree) -> Any:
+    """`jax.numpy` if any leaf is a JAX array, else `numpy`."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+def is_traced(*trees: PyTree) -> bool:
+    """Whether any leaf stands for a value that is not known yet."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def is_continuous(leaf: Any) -> bool:
+    """Whether a leaf holds floating-point numbers."""
+    return jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.floating)
+
+
+def cast_floats(tree: T, dtype: Any) -> T:
+    """The tree with each floating-point leaf as an array of `dtype`."""
+    return jax.tree.map(
+        lambda leaf: namespace(leaf).asarray(leaf, dtype) if is_continuous(leaf) else leaf, tree
+    )
+
+
+def select(condition: Array, if_true: T, if_false: T) -> T:
+    """`where` over two pytrees of one structure."""
+    xp = namespace(condition, if_true, if_false)
+    return jax.tree.map(lambda a, b: xp.where(condition, a, b), if_true, if_false)
+
+
+def when(condition: Any, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` if the condition holds, else `otherwise`, without doing both."""
+    if not is_traced(condition):
+        return compute() if condition else otherwise
+    return jax.lax.cond(condition, lambda: like(compute(), otherwise), lambda: otherwise)
+
+
+def like(tree: T, model: T) -> T:
+    """The tree with the dtypes of `model`, as loops and branches need."""
+    return jax.tree.map(
+        lambda leaf, other: namespace(leaf).asarray(leaf, jnp.result_type(other)), tree, model
+    )

@@ -1,0 +1,118 @@
+"""What the kernels that move a flat vector of real numbers through a preconditioner share."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mcmcjax.core.arguments import check_between
+from mcmcjax.core.arrays import Array, PyTree, cast_floats
+from mcmcjax.core.data import as_array, is_number_list
+from mcmcjax.core.kernel import Info, Kernel
+from mcmcjax.core.layout import Layout, named_leaves
+from mcmcjax.core.module import Module
+from mcmcjax.core.noise import Noise
+from mcmcjax.core.preconditioner import FORMS, Diagonal, Preconditioner, from_covariance
+from mcmcjax.core.target import LogDensity
+
+
+class Point(Module):
+    """A chain's state: a flat position x, its log density and, if the kernel uses it, ∇."""
+
+    x: Array
+    log_density: Array
+    gradient: Any
+    layout: Layout
+
+    @property
+    def position(self) -> PyTree:
+        return self.layout.unravel(self.x)
+
+    def moved_to(self, target: LogDensity, x: Array) -> "Point":
+        """The state of the same kind at x."""
+        return _evaluate(target, self.layout, x.astype(self.x.dtype), self.gradient is not None)
+
+
+def _evaluate(target: LogDensity, layout: Layout, x: Array, with_gradient: bool) -> Point:
+    def log_density(x: Array) -> Array:
+        return jnp.asarray(target(layout.unravel(x)), x.dtype)
+
+    value, gradient = (
+        jax.value_and_grad(log_density)(x) if with_gradient else (log_density(x), None)
+    )
+    return Point(x, value, gradient, layout)
+
+
+class EuclideanKernel(Kernel):
+    """A kernel with a step size σ and a covariance Σ, for continuous parameters.
+
+    step_size: σ. The warm-up starts from it; None is the best value for a standard normal.
+    target_acceptance: the rate that the warm-up aims at; None is the theory's.
+    covariance: Σ as a matrix or as variances, which the warm-up keeps. Or the form to learn:
+        "diagonal", "low_rank", "dense", or None to choose by dimension. Untuned, those are Σ = I.
+    """
+
+    step_size: float | Any = None
+    target_acceptance: float | Any = None
+    covariance: Any = None
+
+    uses_gradient: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_between("step_size", self.step_size, 0, np.inf)
+        check_between("target_acceptance", self.target_acceptance, 0, 1)
+        if isinstance(self.covariance, str):
+            if self.covariance not in FORMS:
+                raise ValueError(
+                    f"covariance must be an array or one of {list(FORMS)}, got {self.covariance!r}."
+                )
+        elif not isinstance(self.covariance, Preconditioner | None):
+            self._set("covariance", from_covariance(self.covariance))
+
+    def optimum(self, dimension: int) -> tuple[float, float]:
+        """The best step size and acceptance rate on a standard normal."""
+        raise NotImplementedError
+
+    def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Info]:
+        """One transition of a `completed` kernel."""
+        raise NotImplementedError
+
+    def completed(self, dimension: int) -> Self:
+        """The kernel with its default in place of each setting that was left open."""
+        step_size, acceptance = self.optimum(dimension)
+        given = isinstance(self.covariance, Preconditioner)
+        if given and self.covariance.shape not in ((), (dimension,)):
+            raise ValueError(
+                f"covariance is for {self.covariance.shape[0]} coordinates, but the "
+                f"unconstrained position has {dimension}."
+            )
+        return self.replace(
+            step_size=step_size if self.step_size is None else self.step_size,
+            target_acceptance=(
+                acceptance if self.target_acceptance is None else self.target_acceptance
+            ),
+            covariance=self.covariance if given else Diagonal(np.ones(())),
+        )
+
+    def init(self, target: LogDensity, position: PyTree) -> Point:
+        position = jax.tree.map(as_array, position, is_leaf=is_number_list)
+        for name, leaf in named_leaves(position).items():
+            if leaf.dtype == bool:
+                raise TypeError(f"{type(self).__name__} moves real numbers, but {name} is boolean.")
+        layout = Layout.of(position)
+        x = jnp.asarray(layout.ravel(position))
+        return _evaluate(target, layout, x.astype(jnp.result_type(x, 1.0)), self.uses_gradient)
+
+    def step(self, key: Array, target: LogDensity, state: Point) -> tuple[Point, Info]:
+        return self._move(Noise.of(key), target, state)
+
+    def advance(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Info]:
+        if type(self).step is not EuclideanKernel.step:  # a subclass with a step of its own
+            return super().advance(noise, target, state)
+        return self._move(noise, target, state)
+
+    def _move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Info]:
+        kernel = cast_floats(self.completed(state.x.size), state.x.dtype)
+        return kernel.move(noise, target, state)

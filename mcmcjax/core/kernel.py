@@ -1,0 +1,141 @@
+"""The kernel protocol, and the accept-or-reject step that every Metropolis kernel ends with."""
+
+import enum
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mcmcjax.core.arrays import Array, PyTree, namespace, select
+from mcmcjax.core.module import Module
+from mcmcjax.core.noise import Noise
+from mcmcjax.core.target import LogDensity
+
+
+class Fault(enum.IntEnum):
+    """What was wrong with a proposal, beyond losing a fair accept test."""
+
+    NONE = 0
+    BOUNDARY = 1
+    NAN_DENSITY = 2
+    NAN_GRADIENT = 3
+    ENERGY_ERROR = 4
+    INFINITE_DENSITY = 5
+
+
+class State(NamedTuple):
+    """The least that a chain must remember. Any pytree with a `position` can be a state."""
+
+    position: PyTree
+    log_density: Array
+
+
+class Info(NamedTuple):
+    """What one transition reports. Any pytree with an `acceptance_rate` can take its place."""
+
+    acceptance_rate: Array
+    accepted: Any = None
+    fault: Any = None
+    n_steps: Any = None  # density or gradient evaluations, where that is not one
+    energy: Any = None
+    halvings: Any = None
+    tree_depth: Any = None
+    reached_max_treedepth: Any = None
+    displacement: Any = None  # from the chain to its proposal, or to the point that had a fault
+    momentum: Any = None  # whitened, at the proposal
+
+    @property
+    def diverging(self) -> Array:
+        return self.fault == int(Fault.ENERGY_ERROR)
+
+
+class Kernel(Module):
+    """A Markov transition for one chain, which leaves the target invariant.
+
+    A subclass declares its settings as fields and writes `step`. A `step_size` field is tuned
+    in the warm-up, towards `target_acceptance` if the kernel has that too.
+    """
+
+    def init(self, target: LogDensity, position: PyTree) -> Any:
+        """The state of a chain that stands at `position`."""
+        return State(position, target(position))
+
+    def step(self, key: Array, target: LogDensity, state: Any) -> tuple[Any, Any]:
+        """The next state, and an `Info`."""
+        raise NotImplementedError(f"{type(self).__name__} must define step(key, target, state).")
+
+    def share(self, uniform: Array) -> Self:
+        """The kernel for one transition, with the random choices that all chains have in common.
+
+        Drivers call this once a transition, outside `vmap`, so that chains stay in lockstep.
+        """
+        return self
+
+    def advance(self, noise: Noise, target: LogDensity, state: Any) -> tuple[Any, Any]:
+        """`step`, as the drivers call it. A kernel that needs no key can save making one."""
+        return self.step(noise.key(), target, state)
+
+    def memory(self, dimension: int) -> float:
+        """Roughly how many tuned transitions a chain takes to forget where it was.
+
+        The warm-up sizes its windows by this. The default is that of a random walk.
+        """
+        return 3.0 * dimension
+
+
+def check_kernel(kernel: Any) -> None:
+    """Refuse anything but an instance of `Kernel`."""
+    if isinstance(kernel, type) and issubclass(kernel, Kernel):
+        raise TypeError(f"kernel must be an instance: write {kernel.__name__}().")
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"kernel must be an mj.Kernel, such as mj.HMC(), got {kernel!r}.")
+
+
+def accept(key: Array, log_ratio: Array, proposal: Any, current: Any) -> tuple[Any, Info]:
+    """Move to the state `proposal` with probability min(1, exp(log_ratio)), else stay.
+
+    A NaN ratio, or a proposal whose `log_density` is not finite, is rejected.
+    """
+    return metropolis(-jax.random.exponential(key), log_ratio, proposal, current)
+
+
+def metropolis(
+    log_uniform: Array, log_ratio: Array, proposal: Any, current: Any
+) -> tuple[Any, Info]:
+    """`accept`, given its random number."""
+    fault = fault_of(proposal)
+    log_ratio = jnp.where((fault != int(Fault.NONE)) | jnp.isnan(log_ratio), -jnp.inf, log_ratio)
+    accepted = log_uniform < log_ratio
+    info = Info(jnp.exp(jnp.minimum(log_ratio, 0.0)), accepted, fault)
+    return select(accepted, proposal, current), info
+
+
+def fault_of(state: Any) -> Array:
+    """The `Fault` of a state, or of each in a batch, by its density and gradient if it has them."""
+    log_density = getattr(state, "log_density", np.zeros(()))
+    gradients = jax.tree.leaves(getattr(state, "gradient", None))
+    xp, fault = namespace(state), np.int8(Fault.NONE)
+    for gradient in gradients:
+        finite = xp.isfinite(gradient).all(tuple(range(log_density.ndim, gradient.ndim)))
+        fault = xp.where(finite, fault, np.int8(Fault.NAN_GRADIENT))
+    fault = xp.where(log_density == -np.inf, np.int8(Fault.BOUNDARY), fault)
+    fault = xp.where(log_density == np.inf, np.int8(Fault.INFINITE_DENSITY), fault)
+    return xp.where(xp.isnan(log_density), np.int8(Fault.NAN_DENSITY), fault)
+
+
+def left_support(fault: Array) -> Array:
+    """Whether a proposal fell where the density is zero or undefined."""
+    return (fault == int(Fault.BOUNDARY)) | (fault == int(Fault.NAN_DENSITY))
+
+
+def statistics(state: Any, info: Any) -> dict[str, Array]:
+    """The scalars of a transition, or of a batch of them, under ArviZ's names."""
+    fields = info._asdict() if hasattr(info, "_asdict") else vars(info)
+    shape = info.acceptance_rate.shape
+    stats = {name: v for name, v in fields.items() if getattr(v, "shape", None) == shape}
+    if hasattr(state, "log_density"):
+        stats["lp"] = state.log_density
+    if "fault" in stats:
+        stats["diverging"] = stats["fault"] == int(Fault.ENERGY_ERROR)
+    return stats

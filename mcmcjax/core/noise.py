@@ -1,0 +1,84 @@
+"""Random numbers addressed by seed, transition and chain.
+
+A number depends on its address alone, so draws do not depend on how a run is cut into blocks.
+The generator is JAX's own, Threefry-2x32 at its full 20 rounds (Salmon et al. 2011). It is
+written out here because one straight-line hash compiles in a fraction of the time that splitting
+a key for each chain does, and compiling is most of a small run.
+"""
+
+import numbers
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mcmcjax.core.arrays import Array
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_KEY_PARITY = np.uint32(0x1BD11BDA)
+_GOLDEN_RATIO = np.uint32(0x9E3779B9)
+_IMPLEMENTATION = "threefry2x32"
+
+
+def threefry(seed: Array, high: Array, low: Array) -> tuple[Array, Array]:
+    """Two random 32-bit words for each counter (high, low)."""
+    keys = (seed[0], seed[1], seed[0] ^ seed[1] ^ _KEY_PARITY)
+    a, b = jnp.broadcast_arrays(high + keys[0], low + keys[1])
+    for group in range(1, 6):
+        for bits in _ROTATIONS[(group - 1) % 2]:
+            a = lax.add(a, b)
+            left = lax.shift_left(b, np.uint32(bits))
+            right = lax.shift_right_logical(b, np.uint32(32 - bits))
+            b = lax.bitwise_xor(lax.bitwise_or(left, right), a)
+        a = lax.add(a, keys[group % 3])
+        b = lax.add(b, lax.add(keys[(group + 1) % 3], np.uint32(group)))
+    return a, b
+
+
+def seed_of(key: Array) -> Array:
+    """The two words of a JAX key, typed or raw."""
+    if isinstance(key, numbers.Number | None):
+        raise TypeError(f"Expected a JAX key, such as jax.random.key(0), got {key!r}.")
+    words = jax.random.key_data(key)
+    if words.ndim != 1:
+        raise ValueError("Expected one JAX key, got a batch of them.")
+    return words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+
+
+class Noise(NamedTuple):
+    """The randomness of one chain in one transition. Call one of `key` and `normals`, once."""
+
+    seed: Array
+    transition: Any = np.uint32(0)
+    chain: Any = np.uint32(0)
+
+    @classmethod
+    def of(cls, key: Array) -> Self:
+        return cls(seed_of(key))
+
+    def key(self) -> Array:
+        """A JAX key, for kernels that draw their own numbers."""
+        words = jnp.stack(threefry(self.seed, self.transition, self.chain))
+        return jax.random.wrap_key_data(words, impl=_IMPLEMENTATION)
+
+    def uniforms(self, count: int, dtype: Any) -> Array:
+        """`count` numbers in the open interval (0, 1), symmetric about one half."""
+        counters = self.chain * np.uint32(count) + lax.iota(np.uint32, count)
+        high, low = threefry(self.seed, self.transition, counters)
+        if dtype == jnp.float64:
+            return ((high.astype(jnp.uint64) << 20 | low >> 12).astype(dtype) + 0.5) * 2.0**-52
+        return ((high >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
+
+    def normals(self, like: Array) -> tuple[Array, Array]:
+        """Standard normals shaped like a vector, and the log of a uniform for the accept test."""
+        centred = 2 * self.uniforms(like.size + 2, like.dtype) - 1
+        z = (2**0.5 * lax.erf_inv(centred)).astype(like.dtype)
+        # Half the squared length of two normals is exponential, which saves a second hash.
+        return z[:-2], -(z[-2] ** 2 + z[-1] ** 2) / 2
+
+    def shared_uniform(self) -> Array:
+        """A number in [0, 1) common to all chains, evenly spread over successive transitions."""
+        turns = (self.seed[0] + self.seed[1] + self.transition) * _GOLDEN_RATIO
+        return (turns >> 8).astype(jnp.float32) * 2.0**-24

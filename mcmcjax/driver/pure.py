@@ -1,0 +1,104 @@
+"""Many chains as pure functions, which work under the caller's own `jit` and `vmap`."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mcmcjax.adaptation import adapter_for
+from mcmcjax.adaptation.adapter import Adapter
+from mcmcjax.adaptation.schedule import fixed_schedule, window_rows
+from mcmcjax.adaptation.window import Phase, Window, count_chains
+from mcmcjax.core.arguments import whole_number
+from mcmcjax.core.arrays import Array, PyTree, cast_floats, is_continuous, like, when
+from mcmcjax.core.data import as_array, is_number_list
+from mcmcjax.core.kernel import Kernel, check_kernel, statistics
+from mcmcjax.core.layout import Layout
+from mcmcjax.core.noise import seed_of
+from mcmcjax.core.precision import full_matmul_precision
+from mcmcjax.core.target import LogDensity, Target
+from mcmcjax.driver.block import Carry, block, initial_states, transition
+
+
+def warmup(
+    key: Array, kernel: Kernel, target: LogDensity, starts: PyTree, steps: int
+) -> tuple[Any, Any]:
+    """Tune a kernel over `steps` transitions, pooling all chains. Returns it and their states.
+
+    `starts` holds an unconstrained position for each chain, along a leading axis. With
+    `steps=0` the kernel comes back as it is, with the states at `starts`.
+    """
+    check_kernel(kernel)
+    starts = jax.tree.map(as_array, starts, is_leaf=is_number_list)
+    leading = {leaf.shape[:1] for leaf in jax.tree.leaves(starts)}
+    if len(leading) != 1 or leading & {(), (0,)}:
+        shapes = jax.tree.map(np.shape, starts)
+        raise ValueError(f"starts must share a leading axis of chains, got shapes {shapes}.")
+    with full_matmul_precision():
+        if whole_number("steps", steps, minimum=0) == 0:
+            return kernel, initial_states(kernel, Target.of(target), starts)
+        return _warmup(seed_of(key), kernel, Target.of(target), starts, int(steps))
+
+
+def run(
+    key: Array, kernel: Kernel, target: LogDensity, states: Any, steps: int
+) -> tuple[Any, PyTree, dict[str, Array]]:
+    """Run each chain for `steps` transitions. Returns the last states, the draws and the stats.
+
+    Draws are unconstrained positions with axes (chain, draw, ...); `target.constrain` maps them.
+    """
+    check_kernel(kernel)
+    if not hasattr(states, "position"):
+        raise TypeError(
+            "run takes states, not positions. Get them from mj.warmup, with steps=0 for no tuning."
+        )
+    steps = whole_number("steps", steps, minimum=0)
+    with full_matmul_precision():
+        return _run(seed_of(key), kernel, Target.of(target), states, steps)
+
+
+@functools.partial(jax.jit, static_argnames="steps")
+def _run(seed: Array, kernel: Kernel, target: Target, states: Any, steps: int) -> Any:
+    def body(carry: Carry, _: None) -> tuple[Carry, Any]:
+        carry, infos = transition(seed, target, carry)
+        return carry, (carry.states, statistics(carry.states, infos))
+
+    start = Carry(kernel, Adapter(), states, jnp.uint32(0))
+    end, (visited, stats) = jax.lax.scan(body, start, length=steps)
+    draws, stats = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), (visited.position, stats))
+    return end.states, draws, stats
+
+
+@functools.partial(jax.jit, static_argnames="steps")
+def _warmup(seed: Array, kernel: Kernel, target: Target, starts: PyTree, steps: int) -> Any:
+    states = initial_states(kernel, target, starts)
+    dtype = jnp.result_type(1.0, *filter(is_continuous, jax.tree.leaves(states.position)))
+    adapter, kernel = cast_floats(adapter_for(kernel, states), dtype)
+    memory = kernel.memory(Layout.of(starts, batch_axes=1).size)
+    phases, lengths = np.array(fixed_schedule(steps, memory), np.int32).T
+    capacity = min(window_rows(count_chains(states)), int(lengths.max()))
+
+    def stage(carry: Carry, plan: tuple[Array, Array]) -> tuple[Carry, None]:
+        phase, length = plan
+        stride = -(-length // capacity)
+        carry, (states, infos), _ = block(
+            seed, target, _begin(carry, phase), length, stride, capacity
+        )
+        filled = jnp.arange(capacity) * stride < length
+        window = Window.of(states, infos, filled, phase, jnp.minimum(stride / memory, 1.0))
+        adapter, kernel = when(
+            phase < int(Phase.SETTLE),
+            lambda: carry.adapter.refit(carry.kernel, window),
+            (carry.adapter, carry.kernel),
+        )
+        return carry._replace(kernel=kernel, adapter=adapter), None
+
+    end, _ = jax.lax.scan(stage, Carry(kernel, adapter, states, jnp.uint32(0)), (phases, lengths))
+    return end.kernel, end.states
+
+
+def _begin(carry: Carry, phase: Array) -> Carry:
+    adapter, kernel = carry.adapter.begin(carry.kernel, phase)
+    return like(carry._replace(kernel=kernel, adapter=adapter), carry)

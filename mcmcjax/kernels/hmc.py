@@ -1,0 +1,102 @@
+"""Hamiltonian Monte Carlo."""
+
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from mcmcjax.adaptation import adapter_for, euclidean_adapter
+from mcmcjax.adaptation.adapter import Combined
+from mcmcjax.adaptation.step_size import StepSize, TrajectoryStepSize
+from mcmcjax.adaptation.trajectory import QUARTER_PERIOD, TrajectoryLength
+from mcmcjax.core.arguments import check_between, whole_number
+from mcmcjax.core.arrays import Array, is_traced
+from mcmcjax.core.euclidean import EuclideanKernel, Point
+from mcmcjax.core.kernel import Info
+from mcmcjax.core.noise import Noise
+from mcmcjax.core.target import LogDensity
+from mcmcjax.kernels.dynamics import INTEGRATORS, Particle, conclude
+
+DEFAULT_JITTER = 0.3
+
+
+class HMC(EuclideanKernel):
+    """Draw a momentum, follow the dynamics with leapfrog steps of size σ, accept by exp(−ΔH).
+
+    Duane et al. (1987). The default acceptance 0.651 is from Beskos et al. (2013).
+
+    num_steps: a fixed number of steps.
+    trajectory_length: a fixed time T, in whitened units. T/σ is rounded at random to a whole
+        number of steps, at least one. With neither, the warm-up learns T; untuned, it is π/2.
+    jitter: each time is drawn from T·(1 ± jitter), which breaks resonance. All chains share the
+        draw. The default is 0.3 for a learned T, and 0 for a given one.
+    order: 2 for the leapfrog, or 4 for an integrator that takes three gradients a step.
+    """
+
+    num_steps: Any = None
+    trajectory_length: float | Any = None
+    jitter: float | Any = None
+    order: int = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_between("trajectory_length", self.trajectory_length, 0, math.inf)
+        if self.jitter is not None and not is_traced(self.jitter) and not 0 <= self.jitter <= 1:
+            raise ValueError(f"jitter must be from 0 to 1, got {self.jitter!r}.")
+        if self.order not in INTEGRATORS:
+            raise ValueError(f"order must be one of {list(INTEGRATORS)}, got {self.order!r}.")
+        if self.num_steps is not None and self.trajectory_length is not None:
+            raise ValueError("Give num_steps or trajectory_length, not both.")
+        if self.num_steps is not None and not is_traced(self.num_steps):
+            self._set("num_steps", whole_number("num_steps", self.num_steps, minimum=1))
+
+    def optimum(self, dimension: int) -> tuple[float, float]:
+        if self.order == 4:
+            return min(1.3 * dimension**-0.125, 1.2), 0.796
+        return min(1.9 * dimension**-0.25, 1.5), 0.651
+
+    def memory(self, dimension: int) -> float:
+        return 1.0
+
+    def completed(self, dimension: int) -> Self:
+        kernel = super().completed(dimension)
+        if self.num_steps is not None:
+            return kernel
+        given = self.trajectory_length is not None
+        return kernel.replace(
+            trajectory_length=self.trajectory_length if given else QUARTER_PERIOD,
+            jitter=(0.0 if given else DEFAULT_JITTER) if self.jitter is None else self.jitter,
+        )
+
+    def share(self, uniform: Array) -> Self:
+        if self.trajectory_length is None or self.step_size is None:
+            return self
+        mean = self.trajectory_length / self.step_size
+        width = jnp.maximum(1.0, 2 * mean * (0.0 if self.jitter is None else self.jitter))
+        count = jnp.floor(mean + 0.5 + width * (uniform - 0.5)).astype(jnp.int32)
+        return self.replace(num_steps=jnp.maximum(count, 1), trajectory_length=None)
+
+    def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Info]:
+        num_steps = self.share(noise.shared_uniform()).num_steps
+        integrate, gradients = INTEGRATORS[self.order]
+        momentum, log_uniform = noise.normals(like=state.x)
+        start = Particle.at(state, momentum, self.covariance)
+        end = jax.lax.fori_loop(
+            0, num_steps, lambda _, p: integrate(target, self.covariance, self.step_size, p), start
+        )
+        state, info = conclude(log_uniform, start, end)
+        return state, info._replace(n_steps=jnp.asarray(gradients * num_steps, jnp.int32))
+
+
+@adapter_for.register(HMC)
+def hmc_adapter(
+    kernel: HMC, states: Point, step_size: type[StepSize] = TrajectoryStepSize
+) -> tuple[Combined, Any]:
+    """Learn the trajectory length too, unless it is given."""
+    if kernel.num_steps is not None:
+        return euclidean_adapter(kernel, states)
+    adapter, completed = euclidean_adapter(kernel, states, step_size)
+    if kernel.trajectory_length is None:
+        adapter = Combined((*adapter.parts, TrajectoryLength.start()))
+    return adapter, completed

@@ -1,0 +1,130 @@
+"""A user's density, tried once without running it, to choose a precision and explain mistakes."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import jax.extend.core
+import numpy as np
+
+from mcmcjax.core.arrays import PyTree, cast_floats, is_continuous
+from mcmcjax.core.layout import named_leaves
+from mcmcjax.core.precision import full_matmul_precision
+from mcmcjax.core.target import Target
+from mcmcjax.sampling import settings
+
+FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
+
+_ADVICE = {
+    jax.errors.TracerBoolConversionError: (
+        "branches on a parameter with Python's `if`, `while`, `and`, `or`, `min` or `max`. Write "
+        "`jnp.where(condition, a, b)`, `&`, `|`, `jnp.minimum` or `jax.lax.cond` instead"
+    ),
+    jax.errors.TracerArrayConversionError: (
+        "passes a parameter or data to NumPy or SciPy, or indexes a NumPy array with one. Write "
+        "`jax.numpy` for `numpy`, `jax.scipy` for `scipy`, and `jnp.asarray(array)[index]`"
+    ),
+    jax.errors.TracerIntegerConversionError: (
+        "uses an array as a size or a list index. Pass sizes in `data` as Python ints"
+    ),
+    jax.errors.NonConcreteBooleanIndexError: (
+        "indexes with a boolean mask. Write `jnp.where(mask, values, 0).sum()` instead"
+    ),
+    jax.errors.ConcretizationTypeError: (
+        "needs a parameter or data as a Python number, as `float` and the `math` module do. Write "
+        "`jax.numpy` functions instead, and pass sizes in `data` as Python ints"
+    ),
+}
+
+
+def traceable_models(target: Target, position: PyTree, dtype: Any) -> Iterator["Model"]:
+    """The model in each precision to try, without those that its code was not written for."""
+    errors = []
+    candidates = _precisions(dtype)
+    for candidate in candidates:
+        try:
+            model = Model.of(target, position, candidate)
+        except TypeError as error:  # such as a float32 carry in `lax.scan`, fed float64
+            errors.append(error)
+        else:
+            yield model
+    if len(errors) == len(candidates):
+        raise errors[0]
+
+
+def _precisions(dtype: Any) -> list[np.dtype]:
+    if dtype is None:
+        by_platform = {"cpu": [FLOAT64, FLOAT32], "tpu": [FLOAT32]}
+        return by_platform.get(settings.platform(), [FLOAT32, FLOAT64])
+    with contextlib.suppress(TypeError):
+        if np.dtype(dtype) in (FLOAT32, FLOAT64):
+            return [np.dtype(dtype)]
+    raise ValueError(f'dtype must be "float32" or "float64", got {dtype!r}.')
+
+
+@contextlib.contextmanager
+def working_precision(dtype: np.dtype) -> Iterator[None]:
+    """Work in `dtype`. Wild proposals overflow by design, so NumPy stays quiet about it."""
+    with jax.enable_x64(dtype == FLOAT64), full_matmul_precision(), np.errstate(all="ignore"):
+        yield
+
+
+@contextlib.contextmanager
+def explaining(what: str) -> Iterator[None]:
+    """Turn JAX's complaints about code that it cannot trace into advice."""
+    try:
+        yield
+    except tuple(_ADVICE) as error:
+        advice = next(text for kind, text in _ADVICE.items() if isinstance(error, kind))
+        raise TypeError(f"{what} {advice}.") from error
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A target that is known to trace to a scalar in a working precision."""
+
+    target: Target
+    dtype: np.dtype
+    size: int  # how many numbers it reads: parameters, data and captured arrays
+    uses_float32: bool
+
+    @classmethod
+    def of(cls, target: Target, position: PyTree, dtype: np.dtype) -> Self:
+        target = cast_floats(target, dtype)
+        _check_integers_fit(target, dtype)
+        with working_precision(dtype), explaining("The log density"):
+            traced = _call.trace(target, cast_floats(position, dtype)).jaxpr
+        size = sum(math.prod(value.shape) for value in (*traced.in_avals, *traced.consts))
+        return cls(target, dtype, size, dtype == FLOAT32 or _computes_in_float32(traced.jaxpr))
+
+    def spoiled_data(self) -> str:
+        """A sentence that names the entries of the data with NaN or infinity, if there are any."""
+        found = [
+            f"{name} ({np.count_nonzero(~np.isfinite(leaf))} of {np.size(leaf)} values)"
+            for name, leaf in named_leaves({"data": self.target.data}).items()
+            if is_continuous(leaf) and not np.isfinite(leaf).all()
+        ]
+        return f" There is NaN or infinity in {', '.join(found)}." if found else ""
+
+
+@jax.jit
+def _call(target: Target, position: PyTree) -> Any:
+    return target(position)
+
+
+def _computes_in_float32(jaxpr: Any) -> bool:
+    narrows = any(
+        equation.primitive.name == "convert_element_type"
+        and equation.params["new_dtype"] == FLOAT32
+        for equation in jaxpr.eqns
+    )
+    return narrows or any(map(_computes_in_float32, jax.extend.core.subjaxprs(jaxpr)))
+
+
+def _check_integers_fit(target: Target, dtype: np.dtype) -> None:
+    for name, leaf in named_leaves({"data": target.data}).items():
+        if dtype == FLOAT32 and leaf.dtype == np.int64 and np.abs(leaf).max(initial=0) >= 2**31:
+            raise ValueError(f"{name} holds integers too large for 32 bits. Rescale them.")

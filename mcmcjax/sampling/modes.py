@@ -1,0 +1,46 @@
+"""Chains that each mix well, but in separate places."""
+
+import numpy as np
+
+from mcmcjax.sampling.describe import listing
+from mcmcjax.sampling.problems import Problem
+
+_LEAST_DRAWS = 200
+_LEAST_GAP = 3.0  # in standard deviations within a chain
+
+
+def find_modes(names: list[str], draws: np.ndarray) -> Problem | None:
+    """Name the modes, if the chains of draws (chain, draw, quantity) fall into clear groups."""
+    chains, length, _ = draws.shape
+    if chains < 2 or length < _LEAST_DRAWS:
+        return None
+    # Stable features of a chain: it must give the same in both of its halves.
+    halves = draws[:, : length // 2 * 2].reshape(chains, 2, length // 2, -1).astype(float)
+    means, spreads = halves.mean(2), halves.std(2)
+    features = np.concatenate([means / np.median(spreads, (0, 1)), 2 * np.log(spreads)], -1)
+    features = features[..., np.isfinite(features).all((0, 1))]
+    if not features.size:
+        return None
+    centres = features.mean(1)
+    wobble = np.linalg.norm(features[:, 0] - features[:, 1], axis=-1)
+
+    groups, unassigned = [], np.ones(chains, bool)
+    while unassigned.any():
+        distance = np.linalg.norm(centres - centres[unassigned.argmax()], axis=-1)
+        groups.append(unassigned & (distance < _LEAST_GAP))
+        unassigned &= ~groups[-1]
+    if len(groups) < 2 or wobble.max() > _LEAST_GAP / 3:
+        return None
+
+    def place(group: np.ndarray) -> str:
+        mean, sd = draws[group].mean((0, 1)), draws[group].std((0, 1))
+        values = (f"{n}={m:.4g}±{s:.2g}" for n, m, s in zip(names[:3], mean, sd, strict=False))
+        return f"{group.sum()} around ({', '.join(values)})"
+
+    return Problem(
+        "multimodal",
+        f"The chains sit in {len(groups)} separate modes and do not cross, so the modes' weights "
+        f"are unknown: {listing([place(group) for group in groups])}.",
+        "Tempering can cross between modes. If they only swap labels, order the parameters with "
+        "mj.constraints.ordered.",
+    )

@@ -1,0 +1,40 @@
+"""How a run says that its draws cannot be trusted."""
+
+import dataclasses
+from typing import Any, Literal
+
+Kind = Literal[
+    "divergences",
+    "improper",
+    "infinite_density",
+    "multimodal",
+    "nan_gradient",
+    "non_finite",
+    "not_converged",
+    "round_off",
+    "stuck",
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """One reason not to trust a run. `kind` is stable; the wording of the rest may change."""
+
+    kind: Kind
+    cause: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"[{self.kind}] {self.cause} {self.remedy}"
+
+
+class SamplingError(RuntimeError):
+    """A run did not meet its target. `fit` holds what was drawn, and `fit.problems` says why."""
+
+    def __init__(self, message: str, fit: Any = None) -> None:
+        super().__init__(message)
+        self.fit = fit
+
+
+class SamplingWarning(UserWarning):
+    """A run of a fixed length came back with a `Problem`."""

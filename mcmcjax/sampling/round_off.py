@@ -1,0 +1,89 @@
+"""Whether floating-point round-off, in the density or in the position, distorts the posterior."""
+
+import jax
+import numpy as np
+
+from mcmcjax.adaptation.window import Window
+from mcmcjax.core.arrays import is_continuous
+from mcmcjax.core.euclidean import Point
+from mcmcjax.sampling import describe
+from mcmcjax.sampling.chains import Chains
+from mcmcjax.sampling.problems import Problem
+
+# An error of this sd in the log density changes probabilities by a tenth.
+TOLERATED_NOISE = 0.1
+LEAST_VALUES_PER_SD = 8
+_LINE = np.linspace(-0.1, 0.1, 9)
+
+
+def find_round_off(chains: Chains, window: Window) -> Problem | None:
+    """Measure the round-off where the chains stood in a window, once they have burnt in."""
+    if not hasattr(window.states, "log_density"):
+        return None
+    cause = _coarse_position(chains, window) or _noisy_density(chains, window)
+    if cause is None:
+        return None
+    remedy = (
+        "Centre and scale the parameters and the data, and drop large constants from the density"
+    )
+    if chains.model.uses_float32:
+        remedy += "; or run in float64, with no float32 inside the density"
+    return Problem("round_off", cause, remedy + ".")
+
+
+def _coarse_position(chains: Chains, window: Window) -> str | None:
+    if not isinstance(window.states, Point):
+        return None
+    x, dtype = window.states.x, chains.model.dtype
+    spacing = np.spacing(np.abs(np.median(x, (0, 1))).astype(dtype))
+    coarse = np.median((x - x[0]).std(0), 0) < LEAST_VALUES_PER_SD * spacing
+    # Chains that stand still, but far apart, are stuck for some other reason.
+    coarse &= np.median(np.abs(x[-1] - np.median(x[-1], 0)), 0) < 1e3 * spacing
+    if not coarse.any() or len(x) < 4:
+        return None
+    names = describe.coordinates(window.states.position, coarse, batch_axes=2)
+    return (
+        f"Round-off: {dtype} is too coarse for {names}. Its numbers are {spacing[coarse][0]:.2g} "
+        "apart there, which does not resolve the posterior's spread."
+    )
+
+
+def _noisy_density(chains: Chains, window: Window) -> str | None:
+    level = np.median(window.states.log_density[-1])
+    noise = np.spacing(np.abs(level).astype(chains.model.dtype)) / 12**0.5
+    if chains.model.uses_float32:
+        noise = max(noise, _measured_noise(chains, window))
+    if not noise > TOLERATED_NOISE:
+        return None
+    precision = "float32" if chains.model.uses_float32 else "float64"
+    return (
+        f"Round-off in {precision} puts an error of {noise:.2g} or more into the log density, whose "
+        f"value is near {level:.3g}."
+    )
+
+
+def _measured_noise(chains: Chains, window: Window) -> float:
+    """The density's roughness along a short line through each chain, which shows cancellation."""
+    dtype, visited = chains.model.dtype, window.states.position
+
+    def along_line(t: float) -> object:
+        def shift(leaf: np.ndarray) -> np.ndarray:
+            if not is_continuous(leaf):
+                return leaf[-1]
+            return (leaf[-1] + t * (leaf[-1] - leaf[0])).astype(dtype)
+
+        return chains.evaluate(jax.tree.map(shift, visited))
+
+    line = jax.tree.map(lambda *leaves: np.stack(leaves), *map(along_line, _LINE))
+    values = line.log_density.astype(float) - line.log_density[0]
+    powers = np.vander(_LINE, 5)
+    residuals = values - powers @ np.linalg.pinv(powers) @ values
+    noise = np.sqrt((residuals**2).sum(0) / (len(_LINE) - 5))
+    if isinstance(line, Point) and line.gradient is not None:
+        # A density that moves in wide stairs is smooth along the line, but belies its gradient.
+        slopes = (line.gradient[1:] + line.gradient[:-1]) / 2
+        noise = np.maximum(
+            noise, np.abs(values[-1] - (slopes * np.diff(line.x, axis=0)).sum((0, 2)))
+        )
+    finite = noise[np.isfinite(noise)]
+    return float(np.median(finite)) if finite.size else 0.0

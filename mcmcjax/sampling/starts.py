@@ -1,0 +1,163 @@
+"""Where the chains start: the user's `starts`, or points dispersed around `init`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from mcmcjax.core.arguments import whole_number
+from mcmcjax.core.arrays import PyTree, cast_floats, is_continuous
+from mcmcjax.core.data import as_array, is_number_list
+from mcmcjax.core.kernel import Fault, fault_of
+from mcmcjax.core.layout import Layout, named_leaves, path_name
+from mcmcjax.core.target import Target
+from mcmcjax.sampling.describe import NAN_GRADIENT_REMEDY, describe_point, non_finite_gradient, take
+from mcmcjax.sampling.model import Model
+from mcmcjax.sampling.settings import default_chains
+
+RADIUS = 2.0
+REDRAWS = 100
+MANY_CHAINS = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Starts:
+    """Unconstrained points, one for each chain, as they are before any dispersal."""
+
+    positions: PyTree
+    disperse: bool
+    superchains: np.ndarray | None  # for many chains, a label shared by those that start together
+
+    @classmethod
+    def of(cls, target: Target, init: PyTree, starts: PyTree, chains: Any) -> Self:
+        if (init is None) == (starts is None):
+            raise ValueError("Give either init (one point) or starts (one point for each chain).")
+        chains = None if chains is None else whole_number("chains", chains, minimum=1)
+        if init is not None:
+            centre = target.unconstrain(_clean("init", init))
+            count = chains or default_chains(Layout.of(centre).size)
+            positions = jax.tree.map(lambda u: np.broadcast_to(u, (count, *np.shape(u))), centre)
+            labels = np.arange(count) * int(np.clip(count // 64, 16, 64)) // count
+            return cls(positions, True, labels if count >= MANY_CHAINS else None)
+
+        starts = _clean("starts", starts)
+        count = _count_starts(starts, chains)
+        positions = _unconstrain_each(target, starts, count)
+        _, labels = np.unique(Layout.of(positions, 1).ravel(positions), axis=0, return_inverse=True)
+        sizes = np.bincount(labels)
+        grouped = count >= MANY_CHAINS and len(sizes) >= 4 and sizes.min() >= 4
+        return cls(positions, False, labels if grouped else None)
+
+    @property
+    def count(self) -> int:
+        return len(jax.tree.leaves(self.positions)[0])
+
+    def states(
+        self, model: Model, evaluate: Callable[[PyTree], Any], rng: np.random.Generator
+    ) -> Any:
+        """The chains' first states, all with a finite density and gradient."""
+        centres = cast_floats(self.positions, model.dtype)
+        if not self.disperse:
+            states = evaluate(centres)
+            for chain in np.flatnonzero(fault_of(states))[:1]:
+                raise ValueError(_explain(model, states, chain, f"the start of chain {chain}"))
+            return states
+
+        positions, radius = self._around(centres, RADIUS, rng), RADIUS
+        for attempt in range(REDRAWS):
+            states = evaluate(positions)
+            faults = fault_of(states)
+            for chain in np.flatnonzero(faults == Fault.INFINITE_DENSITY)[:1]:
+                raise ValueError(_explain(model, states, chain, "a start near init"))
+            if not faults.any():
+                return states
+            if attempt == 0:
+                at_init = evaluate(centres)
+                anchored = not fault_of(at_init).any()
+            if not anchored and not faults.all():
+                anchor = np.full(self.count, faults.argmin())
+                centres, anchored = take(positions, anchor), True
+            # Close in on a point that is known to be good.
+            radius *= 0.5 if anchored and attempt >= 4 else 1.0
+            positions = _where(faults > 0, self._around(centres, radius, rng), positions)
+        if anchored:
+            raise ValueError(_explain(model, states, faults.argmax(), "points next to init"))
+        raise ValueError(
+            _explain(model, at_init, 0, "init, and unusable at all points tried near it")
+        )
+
+    def _around(self, centres: PyTree, radius: float, rng: np.random.Generator) -> PyTree:
+        labels = np.arange(self.count) if self.superchains is None else self.superchains
+
+        def scatter(u: np.ndarray) -> np.ndarray:
+            if not is_continuous(u):
+                return u
+            offsets = rng.uniform(-radius, radius, (labels.max() + 1, *u.shape[1:]))
+            return (u + offsets[labels]).astype(u.dtype)
+
+        return jax.tree.map(scatter, centres)
+
+
+def _clean(argument: str, tree: PyTree) -> PyTree:
+    def clean_leaf(path: jax.tree_util.KeyPath, value: Any) -> np.ndarray:
+        name, array = path_name(path) or "x", np.asarray(as_array(value))
+        if array.dtype.kind not in "biu" and not is_continuous(array):
+            raise TypeError(f"In {argument}, {name} must hold real numbers, got {value!r}.")
+        for index in np.argwhere(~np.isfinite(np.atleast_1d(array)))[:1]:
+            where = f"the start of chain {index[0]}" if argument == "starts" else argument
+            raise ValueError(f"In {where}, {name} is not finite.")
+        return array if array.dtype == bool else array.astype(float)
+
+    tree = jax.tree.map_with_path(clean_leaf, tree, is_leaf=is_number_list)
+    if not sum(leaf.size for leaf in named_leaves(tree).values()):
+        raise ValueError(f"{argument} holds no parameter to sample.")
+    return tree
+
+
+def _count_starts(starts: PyTree, chains: int | None) -> int:
+    shapes = {name: leaf.shape for name, leaf in named_leaves(starts).items()}
+    first, *others = {shape[:1] for shape in shapes.values()}
+    if others or not first:
+        raise ValueError(f"starts must share a leading axis of chains, got shapes {shapes}.")
+    if chains not in (None, first[0]):
+        raise ValueError(f"chains is {chains}, but starts holds {first[0]} points.")
+    return first[0]
+
+
+def _unconstrain_each(target: Target, starts: PyTree, count: int) -> PyTree:
+    def check(chain: int) -> None:
+        try:
+            target.unconstrain(take(starts, chain))
+        except ValueError as error:
+            raise ValueError(f"In the start of chain {chain}: {error}") from None
+
+    check(0)
+    try:
+        return target.unconstrain(starts)
+    except ValueError:
+        for chain in range(count):
+            check(chain)
+        raise
+
+
+def _where(chains: np.ndarray, chosen: PyTree, others: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: np.where(chains, a.T, b.T).T, chosen, others)
+
+
+def _explain(model: Model, states: Any, chain: Any, where: str) -> str:
+    state = take(states, chain)
+    point = describe_point(model.target, state.position)
+    if np.isfinite(state.log_density):
+        cause, remedy = (
+            f"The gradient for {non_finite_gradient(state)} is not finite",
+            NAN_GRADIENT_REMEDY,
+        )
+    else:
+        cause = f"The log density is {state.log_density:+}".replace("+nan", "NaN")
+        remedy = (
+            "Start where the density is positive and finite, and declare each bounded parameter in "
+            "`constraints`."
+        )
+    return f"{cause} at {where}: {point}.{model.spoiled_data()} {remedy}"
