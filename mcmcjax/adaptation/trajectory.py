@@ -98,7 +98,11 @@ def _snaper_slope(kernel: Any, window: Window, direction: Array) -> Array:
     jump = end**2 - (end - travelled) ** 2
     jump_slope = 2 * end * velocity * xp.maximum(kernel.trajectory_length, kernel.step_size)
     slope = 2 * window.mean(jump * jump_slope) / xp.maximum(window.mean(jump**2), SMALLEST) - 1
-    return xp.clip(xp.nan_to_num(slope), -1.0, 1.0)
+    # Fourth moments are noisy. While x itself decorrelates in one move, longer is not better.
+    correlation = window.mean(end * (end - travelled) * infos.accepted) / xp.maximum(
+        window.mean(end**2 * infos.accepted), SMALLEST
+    )
+    return xp.clip(xp.nan_to_num(xp.minimum(slope, 4 * (correlation - 0.5))), -1.0, 1.0)
 
 
 @jax.jit

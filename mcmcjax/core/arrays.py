@@ -48,7 +48,7 @@ def select(condition: Array, if_true: T, if_false: T) -> T:
 def when(condition: Any, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` if the condition holds, else `otherwise`, without doing both."""
     if not is_traced(condition):
-        return compute() if condition else otherwise
+        return jax.tree.map(np.asarray, compute()) if condition else otherwise
     return jax.lax.cond(condition, lambda: like(compute(), otherwise), lambda: otherwise)
 
 

@@ -34,6 +34,14 @@ class Point(Module):
         return _evaluate(target, self.layout, x.astype(self.x.dtype), self.gradient is not None)
 
 
+def continuous_layout(kernel: Kernel, position: PyTree, batch_axes: int = 0) -> Layout:
+    """The layout of a position that a kernel for real numbers can move."""
+    for name, leaf in named_leaves(position).items():
+        if leaf.dtype == bool:
+            raise TypeError(f"{type(kernel).__name__} moves real numbers, but {name} is boolean.")
+    return Layout.of(position, batch_axes)
+
+
 def _evaluate(target: LogDensity, layout: Layout, x: Array, with_gradient: bool) -> Point:
     def log_density(x: Array) -> Array:
         return jnp.asarray(target(layout.unravel(x)), x.dtype)
@@ -98,10 +106,7 @@ class EuclideanKernel(Kernel):
 
     def init(self, target: LogDensity, position: PyTree) -> Point:
         position = jax.tree.map(as_array, position, is_leaf=is_number_list)
-        for name, leaf in named_leaves(position).items():
-            if leaf.dtype == bool:
-                raise TypeError(f"{type(self).__name__} moves real numbers, but {name} is boolean.")
-        layout = Layout.of(position)
+        layout = continuous_layout(self, position)
         x = jnp.asarray(layout.ravel(position))
         return _evaluate(target, layout, x.astype(jnp.result_type(x, 1.0)), self.uses_gradient)
 

@@ -16,6 +16,7 @@ from jax import lax
 
 from mcmcjax.core.arrays import Array
 
+EXTRA_NORMALS = 2
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
@@ -53,6 +54,7 @@ class Noise(NamedTuple):
     seed: Array
     transition: Any = np.uint32(0)
     chain: Any = np.uint32(0)
+    drawn: Any = None  # d + EXTRA_NORMALS standard normals from the host, for `normals` to use
 
     @classmethod
     def of(cls, key: Array) -> Self:
@@ -73,8 +75,10 @@ class Noise(NamedTuple):
 
     def normals(self, like: Array) -> tuple[Array, Array]:
         """Standard normals shaped like a vector, and the log of a uniform for the accept test."""
-        centred = 2 * self.uniforms(like.size + 2, like.dtype) - 1
-        z = (2**0.5 * lax.erf_inv(centred)).astype(like.dtype)
+        z = self.drawn
+        if z is None:
+            centred = 2 * self.uniforms(like.size + EXTRA_NORMALS, like.dtype) - 1
+            z = (2**0.5 * lax.erf_inv(centred)).astype(like.dtype)
         # Half the squared length of two normals is exponential, which saves a second hash.
         return z[:-2], -(z[-2] ** 2 + z[-1] ** 2) / 2
 

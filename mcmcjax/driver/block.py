@@ -3,13 +3,12 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mcmcjax.adaptation.adapter import Adapter
 from mcmcjax.adaptation.window import count_chains
 from mcmcjax.core.arrays import Array, PyTree, like
-from mcmcjax.core.kernel import Fault, Kernel
+from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.noise import Noise
 from mcmcjax.core.target import Target
 
@@ -23,14 +22,6 @@ class Carry(NamedTuple):
     clock: Array
 
 
-class Tally(NamedTuple):
-    """Totals over every transition of a block, whether it was recorded or not."""
-
-    evaluations: Array  # per chain, counting the wait for the slowest
-    acceptance: Array  # (chain,)
-    faults: Array  # (chain, Fault)
-
-
 @jax.jit
 def initial_states(kernel: Kernel, target: Target, positions: PyTree) -> Any:
     """The state of each chain at its position."""
@@ -38,58 +29,63 @@ def initial_states(kernel: Kernel, target: Target, positions: PyTree) -> Any:
 
 
 @jax.jit
-def transition(seed: Array, target: Target, carry: Carry) -> tuple[Carry, Any]:
-    """Move every chain once, and let the adapter learn from it."""
+def transition(seed: Array, target: Target, carry: Carry, normals: Any = None) -> tuple[Carry, Any]:
+    """Move every chain once, and let the adapter learn from it. `normals` may be drawn already."""
     kernel, adapter, states, clock = carry
-    noise = Noise(seed, clock)
-    shared = kernel.share(noise.shared_uniform())
+    shared = kernel.share(Noise(seed, clock).shared_uniform())
 
-    def move(chain: Array, own: PyTree, state: Any) -> tuple[Any, Any]:
-        own_kernel = adapter.personalise(shared, own)
-        return own_kernel.advance(noise._replace(chain=chain), target, state)
+    def move(chain: Array, drawn: Any, own: PyTree, state: Any) -> tuple[Any, Any]:
+        noise = Noise(seed, clock, chain, drawn)
+        return adapter.personalise(shared, own).advance(noise, target, state)
 
     chains = jax.lax.iota(np.uint32, count_chains(states))
-    moved, infos = jax.vmap(move)(chains, adapter.per_chain(), states)
+    moved, infos = jax.vmap(move)(chains, normals, adapter.per_chain(), states)
+    check_same_state(kernel, states, moved)
     adapter, kernel = adapter.update(kernel, infos)
     return like(Carry(kernel, adapter, moved, clock + np.uint32(1)), carry), infos
 
 
+def empty_rows(
+    seed: Array, target: Target, carry: Carry, capacity: int, zeros: Any, normals: Any = None
+) -> tuple[Any, Any]:
+    """Room for the states and infos of `capacity` transitions, made with the function `zeros`."""
+    moved, infos = transition.eval_shape(seed, target, carry, normals)
+    return jax.tree.map(lambda v: zeros((capacity, *v.shape), v.dtype), (moved.states, infos))
+
+
+@jax.jit
 def block(
-    seed: Array, target: Target, carry: Carry, steps: Any, stride: Any, capacity: int
-) -> tuple[Carry, tuple[Any, Any], Tally]:
-    """Run `steps` transitions, and record the last of each `stride` in a row of (states, infos).
+    seed: Array,
+    target: Target,
+    carry: Carry,
+    rows: tuple[Any, Any],
+    steps: Array,
+    stride: Array | None = None,
+    normals: Array | None = None,
+) -> tuple[Carry, tuple[Any, Any]]:
+    """Run `steps` transitions, and write each, or the last of each `stride`, into `rows`.
 
-    Only `capacity`, the number of rows, is static, so one program serves windows of any length.
+    The count is traced, so one program serves windows of any length.
     """
-    shapes, info_shapes = transition.eval_shape(seed, target, carry)
-    rows = jax.tree.map(
-        lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), (shapes.states, info_shapes)
-    )
-    rates = info_shapes.acceptance_rate
-    tally = Tally(
-        jnp.zeros((), jnp.int32),
-        jnp.zeros(rates.shape, rates.dtype),
-        jnp.zeros((*rates.shape, len(Fault)), jnp.int32),
-    )
 
-    def body(step: Array, loop: tuple[Carry, Any, Tally]) -> tuple[Carry, Any, Tally]:
-        carry, rows, tally = loop
-        carry, infos = transition(seed, target, carry)
-        row = jax.lax.div(step, stride).astype(np.uint32)
-        rows = jax.tree.map(
+    def body(step: Array, loop: tuple[Carry, Any]) -> tuple[Carry, Any]:
+        drawn = None if normals is None else jax.lax.dynamic_index_in_dim(normals, step, 0, False)
+        carry, infos = transition(seed, target, loop[0], drawn)
+        row = step if stride is None else step // stride
+        return carry, jax.tree.map(
             lambda column, value: jax.lax.dynamic_update_index_in_dim(column, value, row, 0),
-            rows,
+            loop[1],
             (carry.states, infos),
         )
-        return carry, rows, like(_count(tally, infos), tally)
 
-    return jax.lax.fori_loop(0, steps, body, (carry, rows, tally))
+    return jax.lax.fori_loop(np.uint32(0), steps, body, (carry, rows))
 
 
-def _count(tally: Tally, infos: Any) -> Tally:
-    n_steps, fault = getattr(infos, "n_steps", None), getattr(infos, "fault", None)
-    return Tally(
-        tally.evaluations + (1 if n_steps is None else n_steps.max()),
-        tally.acceptance + infos.acceptance_rate,
-        tally.faults + (0 if fault is None else fault[:, None] == np.int8(list(Fault))),
-    )
+def check_same_state(kernel: Kernel, before: Any, after: Any) -> None:
+    """Refuse a kernel whose `step` returns another kind of state than it was given."""
+    old, new = (jax.tree.map(lambda leaf: leaf.shape[1:], states) for states in (before, after))
+    if jax.tree.structure(before) != jax.tree.structure(after) or repr(old) != repr(new):
+        raise TypeError(
+            f"{type(kernel).__name__}.step must return a state like the one that it was given. "
+            f"It turned shapes {old} into {new}."
+        )

@@ -19,7 +19,7 @@ from mcmcjax.core.layout import Layout
 from mcmcjax.core.noise import seed_of
 from mcmcjax.core.precision import full_matmul_precision
 from mcmcjax.core.target import LogDensity, Target
-from mcmcjax.driver.block import Carry, block, initial_states, transition
+from mcmcjax.driver.block import Carry, block, empty_rows, initial_states, transition
 
 
 def warmup(
@@ -77,15 +77,14 @@ def _warmup(seed: Array, kernel: Kernel, target: Target, starts: PyTree, steps: 
     dtype = jnp.result_type(1.0, *filter(is_continuous, jax.tree.leaves(states.position)))
     adapter, kernel = cast_floats(adapter_for(kernel, states), dtype)
     memory = kernel.memory(Layout.of(starts, batch_axes=1).size)
-    phases, lengths = np.array(fixed_schedule(steps, memory), np.int32).T
+    phases, lengths = np.array(fixed_schedule(steps, memory), np.uint32).T
     capacity = min(window_rows(count_chains(states)), int(lengths.max()))
 
     def stage(carry: Carry, plan: tuple[Array, Array]) -> tuple[Carry, None]:
         phase, length = plan
-        stride = -(-length // capacity)
-        carry, (states, infos), _ = block(
-            seed, target, _begin(carry, phase), length, stride, capacity
-        )
+        stride = (length + capacity - 1) // capacity
+        rows = empty_rows(seed, target, carry, capacity, jnp.zeros)
+        carry, (states, infos) = block(seed, target, _begin(carry, phase), rows, length, stride)
         filled = jnp.arange(capacity) * stride < length
         window = Window.of(states, infos, filled, phase, jnp.minimum(stride / memory, 1.0))
         adapter, kernel = when(

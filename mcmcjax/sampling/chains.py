@@ -5,7 +5,7 @@ import contextlib
 import copy
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -14,37 +14,45 @@ from mcmcjax.adaptation import adapter_for
 from mcmcjax.adaptation.adapter import Adapter
 from mcmcjax.adaptation.window import Phase, Window, count_chains
 from mcmcjax.core.arrays import PyTree, cast_floats, like
+from mcmcjax.core.euclidean import EuclideanKernel, Point, continuous_layout
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.layout import Layout
-from mcmcjax.driver.block import Carry, Tally, block, initial_states
+from mcmcjax.core.noise import EXTRA_NORMALS
+from mcmcjax.driver.block import Carry, block, empty_rows, initial_states
+from mcmcjax.kernels.hmc import HMC
+from mcmcjax.kernels.mala import MALA
+from mcmcjax.kernels.random_walk import RandomWalk
+from mcmcjax.sampling import settings
 from mcmcjax.sampling.model import Model
+from mcmcjax.sampling.stretch import Stretch
 
-_block = jax.jit(block, static_argnames="capacity")
 _VALUES_PER_BLOCK = 1 << 18
 _MOST_ROWS = 64
-
-
-class Stretch(NamedTuple):
-    """Consecutive transitions: the recorded rows with axes (row, chain, ...), and totals."""
-
-    states: Any
-    infos: Any
-    tally: Tally
-    steps: int
+# Up to this many coordinates over all chains, compiling a generator takes longer than running one.
+_HOST_NOISE_LIMIT = 1 << 13
+_STANDS_STILL = (HMC, MALA, RandomWalk)  # when Σ = 0
 
 
 class Chains:
     """A kernel, its adapter and the chains' states, with the cost of moving them so far."""
 
-    def __init__(self, model: Model, kernel: Kernel, seed: np.ndarray) -> None:
-        self.model, self.seed = model, seed
-        self.carry = Carry(cast_floats(kernel, model.dtype), Adapter(), None, np.uint32(0))
-        self.evaluations = 0
+    def __init__(
+        self, model: Model, kernel: Kernel, positions: PyTree, tune: bool, rng: np.random.Generator
+    ) -> None:
+        self.model, self.evaluations = model, 0
         self.evaluations_per_step = 1.0  # per chain, in the latest block
         self.seconds: collections.Counter[str] = collections.Counter()
+        self._rng, self._seed = rng, rng.integers(2**32, size=2, dtype=np.uint32)
         self._target = jax.device_put(model.target)
-        self._first_kernel = self.carry.kernel
-        self._compiled: set[Any] = set()
+        self._rows: dict[Any, Any] = {}
+        self._first_kernel = cast_floats(kernel, model.dtype)
+        self._has_evaluated = False
+
+        self.count = count_chains(positions)
+        self.dimension = Layout.of(positions, batch_axes=1).size
+        self.carry = Carry(self._first_kernel, Adapter(), None, np.zeros((), np.uint32))
+        if type(kernel) in _STANDS_STILL:
+            self.start(self._first_kernel, self._unevaluated(positions), tune)
 
     @property
     def kernel(self) -> Any:
@@ -55,31 +63,38 @@ class Chains:
         return self.carry.states
 
     @property
-    def count(self) -> int:
-        return count_chains(self.states)
-
-    @property
-    def dimension(self) -> int:
-        return Layout.of(self.states.position, batch_axes=1).size
-
-    @property
     def memory(self) -> float:
         return self.kernel.memory(self.dimension)
 
     def evaluate(self, positions: PyTree) -> Any:
         """The states at one position for each chain."""
-        with self._compiling("init"):
-            states = jax.device_get(initial_states(self._first_kernel, self._target, positions))
-        self.evaluations += count_chains(states)
-        return states
+        self.evaluations += self.count
+        if type(self.kernel) in _STANDS_STILL:
+            # With Σ = 0 a chain proposes the point where it stands, and from a density of zero it
+            # accepts. That spares compiling the density a second time, unless a point is unusable.
+            still = self.kernel.replace(
+                covariance=jax.tree.map(np.zeros_like, self.kernel.covariance)
+            )
+            carry = self.carry._replace(kernel=still, states=self._unevaluated(positions))
+            carry, (_, infos) = self._run(carry, 1)
+            if infos.accepted.all():
+                return carry.states
+        with self.timing("compile") if not self._has_evaluated else contextlib.nullcontext():
+            self._has_evaluated = True
+            return jax.device_get(initial_states(self._first_kernel, self._target, positions))
+
+    def start(self, kernel: Kernel, states: Any, tune: bool) -> None:
+        """Go on from some states with a kernel, and with a fresh adapter if it is to be tuned."""
+        adapter = Adapter()
+        if tune:
+            adapter, kernel = adapter_for(kernel, states)
+        elif isinstance(kernel, EuclideanKernel):
+            kernel = kernel.completed(self.dimension)
+        adapter, kernel = cast_floats((adapter, kernel), self.model.dtype)
+        self.carry = Carry(kernel, adapter, states, self.carry.clock)
 
     def place(self, states: Any) -> None:
         self.carry = self.carry._replace(states=states)
-
-    def start_tuning(self, kernel: Kernel) -> None:
-        """Go on with a kernel and a fresh adapter for it."""
-        adapter, kernel = cast_floats(adapter_for(kernel, self.states), self.model.dtype)
-        self.carry = self.carry._replace(kernel=kernel, adapter=adapter)
 
     def change_kernel(self, kernel: Kernel) -> None:
         """Go on with the same adapter and a kernel of the same structure, so the same program."""
@@ -88,7 +103,7 @@ class Chains:
     def fork(self) -> Self:
         """A copy that can go on without changing this one."""
         twin = copy.copy(self)
-        twin.seconds, twin._compiled = self.seconds.copy(), self._compiled.copy()
+        twin.seconds, twin._rng = self.seconds.copy(), copy.deepcopy(self._rng)
         return twin
 
     def begin(self, phase: Phase) -> None:
@@ -98,21 +113,18 @@ class Chains:
         self._adopt(*self.carry.adapter.refit(self.kernel, window))
 
     def blocks(self, steps: int, stride: int, limit: float) -> Iterator[Stretch]:
-        """Run `steps` transitions, or as many as keep the evaluations within `limit`."""
-        capacity = int(np.clip(_VALUES_PER_BLOCK // (self.count * self.dimension), 1, _MOST_ROWS))
-        while steps > 0 and (affordable := self.affordable_steps(limit) // stride * stride) > 0:
-            length = int(min(steps, capacity * stride, affordable))
-            arguments = self.seed, self._target, self.carry
-            with self._compiling(jax.tree.structure(self.carry)) as is_first:
-                if is_first:
-                    _block(*arguments, np.int32(0), np.int32(1), capacity)
-            output = _block(*arguments, np.int32(length), np.int32(stride), capacity)
-            self.carry, rows, tally = jax.tree.map(np.asarray, output)
-            self.evaluations += int(tally.evaluations) * self.count
-            self.evaluations_per_step = max(int(tally.evaluations) / length, 1.0)
-            steps -= length
-            filled = slice(-(-length // stride))
-            yield Stretch(*jax.tree.map(lambda leaf: leaf[filled], rows), tally, length)  # noqa: B023
+        """Run `steps` transitions, or as many as keep the evaluations within `limit`.
+
+        Each stretch holds the last of every `stride` transitions, which may be none.
+        """
+        done = 0
+        while (length := int(min(steps - done, self._capacity, self.affordable_steps(limit)))) > 0:
+            self.carry, rows = self._run(self.carry, length)
+            stretch = Stretch.of(*rows, kept=slice(-(done + 1) % stride, None, stride))
+            self.evaluations += stretch.tally.evaluations * self.count
+            self.evaluations_per_step = max(stretch.tally.evaluations / length, 1.0)
+            done += length
+            yield stretch
 
     def affordable_steps(self, limit: float) -> float:
         return min((limit - self.evaluations) // (self.evaluations_per_step * self.count), 2**62)
@@ -126,22 +138,40 @@ class Chains:
         finally:
             self.seconds[activity] += time.perf_counter() - self.seconds["compile"] - start
 
-    @contextlib.contextmanager
-    def _compiling(self, program: Any) -> Iterator[bool]:
-        is_first = program not in self._compiled
-        self._compiled.add(program)
-        with self.timing("compile") if is_first else contextlib.nullcontext():
-            yield is_first
+    @property
+    def _capacity(self) -> int:
+        return int(np.clip(_VALUES_PER_BLOCK // (self.count * self.dimension), 1, _MOST_ROWS))
+
+    def _run(self, carry: Carry, steps: int) -> tuple[Carry, Any]:
+        """One block. The first of its kind compiles, which is timed apart."""
+        normals, program = self._host_normals(steps), jax.tree.structure(carry)
+        if program not in self._rows:
+            with self.timing("compile"):
+                one_row = None if normals is None else normals[0]
+                rows = empty_rows(
+                    self._seed, self._target, carry, self._capacity, np.zeros, one_row
+                )
+                self._rows[program] = rows = jax.device_put(rows)
+                block(self._seed, self._target, carry, rows, np.uint32(0), None, normals)
+        rows = self._rows[program]
+        carry, rows = block(self._seed, self._target, carry, rows, np.uint32(steps), None, normals)
+        return jax.tree.map(np.asarray, carry), jax.tree.map(lambda v: np.asarray(v)[:steps], rows)
+
+    def _host_normals(self, steps: int) -> np.ndarray | None:
+        is_small = self.count * self.dimension <= _HOST_NOISE_LIMIT and settings.platform() == "cpu"
+        if not (is_small and isinstance(self.kernel, EuclideanKernel)):
+            return None
+        shape = self._capacity, self.count, self.dimension + EXTRA_NORMALS
+        normals = np.empty(shape, self.model.dtype)
+        self._rng.standard_normal(out=normals[:steps], dtype=normals.dtype)
+        return normals
+
+    def _unevaluated(self, positions: PyTree) -> Point:
+        layout = continuous_layout(self.kernel, positions, batch_axes=1)
+        x = np.asarray(layout.ravel(positions), self.model.dtype)
+        gradient = np.zeros_like(x) if self.kernel.uses_gradient else None
+        return Point(x, np.full(self.count, -np.inf, x.dtype), gradient, layout)
 
     def _adopt(self, adapter: Adapter, kernel: Kernel) -> None:
         adapter, kernel = like((adapter, kernel), (self.carry.adapter, self.kernel))
         self.carry = self.carry._replace(kernel=kernel, adapter=adapter)
-
-
-def join(stretches: list[Stretch]) -> Stretch:
-    """Consecutive stretches as one."""
-    if len(stretches) == 1:
-        return stretches[0]
-    states, infos, tallies, steps = zip(*stretches, strict=True)
-    rows = (jax.tree.map(lambda *parts: np.concatenate(parts), *part) for part in (states, infos))
-    return Stretch(*rows, jax.tree.map(lambda *parts: sum(parts), *tallies), sum(steps))

@@ -11,8 +11,9 @@ from mcmcjax.core.euclidean import Point
 from mcmcjax.core.kernel import Fault
 from mcmcjax.core.layout import Layout
 from mcmcjax.sampling import describe
-from mcmcjax.sampling.chains import Chains, Stretch
+from mcmcjax.sampling.chains import Chains
 from mcmcjax.sampling.problems import Problem
+from mcmcjax.sampling.stretch import Stretch
 
 # No proper posterior in any sensible unit reaches these, and their squares are still finite.
 _FARTHEST = {"float32": 1e17, "float64": 1e40}
@@ -50,13 +51,12 @@ def _runaway(chains: Chains) -> Problem | None:
 
 
 def _infinite_density(chains: Chains, stretch: Stretch) -> Problem | None:
-    counts = stretch.tally.faults[:, Fault.INFINITE_DENSITY]
-    if not counts.any():
+    if not stretch.tally.faults[Fault.INFINITE_DENSITY]:
         return None
     proposals = _proposals(chains, stretch, Fault.INFINITE_DENSITY)
-    state = describe.take(
-        *((chains.states, counts.argmax()) if proposals is None else (proposals, 0))
-    )
+    states, infos = stretch.unthinned
+    before = describe.take(states, infos.fault == Fault.INFINITE_DENSITY)
+    state = describe.take(before if proposals is None else proposals, 0)
     point = describe.describe_point(chains.model.target, state.position)
     return Problem(
         "infinite_density",
@@ -67,7 +67,7 @@ def _infinite_density(chains: Chains, stretch: Stretch) -> Problem | None:
 
 
 def _nan_gradient(chains: Chains, stretch: Stretch) -> Problem | None:
-    if not stretch.tally.faults[:, Fault.NAN_GRADIENT].any():
+    if not stretch.tally.faults[Fault.NAN_GRADIENT]:
         return None
     proposals = _proposals(chains, stretch, Fault.NAN_GRADIENT)
     if proposals is None:
@@ -88,13 +88,12 @@ def _nan_gradient(chains: Chains, stretch: Stretch) -> Problem | None:
 
 
 def _proposals(chains: Chains, stretch: Stretch, fault: Fault) -> Any:
-    """The states at some recorded proposals that had a fault, if they can be rebuilt."""
-    states, displacement = stretch.states, getattr(stretch.infos, "displacement", None)
+    """The states at some proposals that had a fault, if they can be rebuilt."""
+    states, infos = stretch.unthinned
+    displacement = getattr(infos, "displacement", None)
     if displacement is None or not isinstance(states, Point):
         return None
-    points = (states.x + displacement)[stretch.infos.fault == fault]
-    if not len(points):
-        return None
+    points = (states.x + displacement)[infos.fault == fault]
     return chains.evaluate(states.layout.unravel(np.resize(points, chains.states.x.shape)))
 
 

@@ -57,7 +57,7 @@ class Fit:
     def __init__(self, run: Run) -> None:
         chains, record, self._run = run.chains, run.record, run
         self.draws, self.stats, self.problems = record.draws, record.stats, run.problems
-        self.rejections = {f.name.lower(): int(record.faults[:, f].sum()) for f in Fault if f}
+        self.rejections = {f.name.lower(): int(record.tally.faults[f]) for f in Fault if f}
         self.target, self.kernel, self.states = chains.model.target, chains.kernel, chains.states
         self.seed, self.superchains = run.settings.seed, run.superchains
         self.tuning = run.warm_up.report()

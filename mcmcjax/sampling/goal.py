@@ -69,7 +69,7 @@ class Goal:
         chains, record, thin = self._chains, self._record, self._settings.thin
         for stretch in chains.blocks((length - record.length) * thin, thin, self._limit):
             record.add(stretch)
-            progress.advance(Phase.SAMPLE, stretch)
+            progress.advance(Phase.SAMPLE, stretch.tally)
             self.fault = self.fault or find_fault(chains, stretch, Phase.SAMPLE)
             if self.fault and self._settings.draws is None:
                 return

@@ -92,8 +92,8 @@ class Health:
             return None
         frozen = ~Layout.of(record.moved, 1).ravel(record.moved)
         # In a short run, a chain may stand still by chance.
-        expected_moves = record.acceptance.mean()
-        incredible = expected_moves > 30 + 2 * math.log(len(frozen)) or record.transitions >= 1000
+        expected_moves = record.tally.acceptance.mean()
+        incredible = expected_moves > 30 + 2 * math.log(len(frozen)) or record.tally.steps >= 1000
         if not (frozen.any() and (incredible or frozen.all(0).any())):
             return None
         chains = np.flatnonzero(frozen.any(1)).tolist()
@@ -111,10 +111,10 @@ class Health:
         return find_modes([self._names[i] for i in self.suspects], self._draws[..., self.suspects])
 
     def _divergences(self) -> Problem | None:
-        count = self._record.faults[:, Fault.ENERGY_ERROR].sum()
-        total = self._record.transitions * len(self._record.faults)
+        count = self._record.tally.faults[Fault.ENERGY_ERROR]
+        total = self._record.tally.steps * self._record.chains
         # Judged against the ESS at which the run would stop, if that is still ahead.
-        expected_ess = min(max(self.ess, self._target_ess, 100 * len(self._record.faults)), total)
+        expected_ess = min(max(self.ess, self._target_ess, 100 * self._record.chains), total)
         if count <= max(2, TOLERATED_DIVERGENCES * expected_ess):
             return None
         return Problem(

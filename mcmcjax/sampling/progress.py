@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from mcmcjax.adaptation.window import Phase
 from mcmcjax.core.kernel import Fault
-from mcmcjax.sampling.chains import Stretch
 from mcmcjax.sampling.record import Record
+from mcmcjax.sampling.stretch import Tally
 
 _TITLES = ("burn-in", "tuning", "tuning", "sampling")
 
@@ -32,19 +32,19 @@ class Progress:
     def expect(self, record: Record, transitions: int, convergence: str) -> None:
         """Set how many transitions sampling is now expected to take in all."""
         self._enter(Phase.SAMPLE)
-        self._bar.total, self._bar.n = transitions, record.transitions
+        self._bar.total, self._bar.n = transitions, record.tally.steps
         self._convergence = convergence
 
-    def advance(self, phase: Phase, stretch: Stretch) -> None:
+    def advance(self, phase: Phase, tally: Tally) -> None:
         if self._bar.disable:
             return
         self._enter(phase)
-        self._divergences += stretch.tally.faults[:, Fault.ENERGY_ERROR].sum()
-        parts = [f"acceptance {stretch.tally.acceptance.mean() / stretch.steps:.2f}"]
+        self._divergences += tally.faults[Fault.ENERGY_ERROR]
+        parts = [f"acceptance {tally.acceptance.mean() / tally.steps:.2f}"]
         if phase == Phase.SAMPLE:
             parts += [f"divergences {self._divergences}", self._convergence]
         self._bar.set_postfix_str(", ".join(filter(None, parts)), refresh=False)
-        self._bar.update(stretch.steps)
+        self._bar.update(tally.steps)
 
     def _enter(self, phase: Phase) -> None:
         if _TITLES[phase] != self._title and not self._bar.disable:

@@ -8,12 +8,13 @@ import jax
 import numpy as np
 
 from mcmcjax.core.arrays import PyTree
-from mcmcjax.core.kernel import Fault, statistics
+from mcmcjax.core.kernel import statistics
 from mcmcjax.core.layout import Layout
-from mcmcjax.sampling.chains import Chains, Stretch
+from mcmcjax.sampling.chains import Chains
 from mcmcjax.sampling.describe import take
 from mcmcjax.sampling.faults import continuous_leaves
 from mcmcjax.sampling.model import explaining
+from mcmcjax.sampling.stretch import Stretch, Tally, concatenate
 
 
 class Record:
@@ -26,25 +27,28 @@ class Record:
         self._parts: list[tuple[PyTree, dict[str, np.ndarray]]] = []
         self._origin = continuous_leaves(chains.states.position)
         self.moved = jax.tree.map(lambda leaf: np.zeros(leaf.shape, bool), self._origin)
-        self.faults = np.zeros((chains.count, len(Fault)), int)
-        self.acceptance = np.zeros(chains.count)
-        self.length = self.transitions = self.evaluations = 0
+        self.tally, self.length = Tally.none(chains.count), 0
 
     def add(self, stretch: Stretch) -> None:
+        self.tally = self.tally.plus(stretch.tally)
+        if not len(stretch.infos.acceptance_rate):
+            return
+        self.length += len(stretch.infos.acceptance_rate)
         position = stretch.states.position
-        stats = statistics(stretch.states, stretch.infos)
-        part = self._quantities(position), stats
-        part = jax.tree.map(lambda leaf: np.asarray(leaf).swapaxes(0, 1).copy(), part)
-        self._parts = [*self._parts, part]
+        part = self._quantities(position), statistics(stretch.states, stretch.infos)
+        self._parts = [*self._parts, jax.tree.map(lambda leaf: leaf.swapaxes(0, 1).copy(), part)]
         self.moved = jax.tree.map(
             lambda moved, origin, visited: moved | (visited != origin).any(0),
             *(self.moved, self._origin, continuous_leaves(position)),
         )
-        self.faults = self.faults + stretch.tally.faults
-        self.acceptance = self.acceptance + stretch.tally.acceptance
-        self.length += len(stretch.infos.acceptance_rate)
-        self.transitions += stretch.steps
-        self.evaluations += int(stretch.tally.evaluations) * len(self.faults)
+
+    @property
+    def chains(self) -> int:
+        return len(self.tally.acceptance)
+
+    @property
+    def evaluations(self) -> int:
+        return self.tally.evaluations * self.chains
 
     @property
     def draws(self) -> PyTree:
@@ -63,13 +67,13 @@ class Record:
         if not self._parts:
             return jax.tree.map(lambda leaf: np.asarray(leaf).swapaxes(0, 1), self._empty), {}
         if len(self._parts) > 1:
-            self._parts = [jax.tree.map(lambda *parts: np.concatenate(parts, 1), *self._parts)]
+            self._parts = [concatenate(self._parts, axis=1)]
         return self._parts[0]
 
     def _quantities(self, position: PyTree) -> PyTree:
         params = self._target.constrain(position)
         if self._observe is None:
-            return params
+            return jax.tree.map(np.asarray, params)
         # Row by row, so that blocks of every length share one compiled program.
         rows = range(len(jax.tree.leaves(params)[0]))
         with explaining("observe"):

@@ -55,7 +55,8 @@ class Responses:
                 return f"raised the target acceptance to {CAUTIOUS_ACCEPTANCE}, for {symptom}."
             if self._can_escalate:
                 self._can_escalate = False
-                chains.start_tuning(HalvingHMC(target_acceptance=AUTOMATIC_ACCEPTANCE))
+                stronger = HalvingHMC(target_acceptance=AUTOMATIC_ACCEPTANCE)
+                chains.start(stronger, chains.states, tune=True)
                 return f"changed to HalvingHMC, for {symptom}."
         is_slow = record.length * health.growth > SLOW * least
         if self._can_retune and self._is_first_kernel(chains) and (problem or is_slow):

@@ -4,8 +4,6 @@ import copy
 import math
 from typing import Self
 
-import numpy as np
-
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.sampling.chains import Chains
 from mcmcjax.sampling.goal import Goal
@@ -24,16 +22,17 @@ WARM_UP_SHARE = 0.5  # of the budget that is left
 class Run:
     """The state of a call to `sample`. Its methods need the model's working precision."""
 
-    def __init__(self, model: Model, kernel: Kernel | None, starts: Starts, settings: Settings):
+    def __init__(
+        self, model: Model, kernel: Kernel | None, starts: Starts, settings: Settings
+    ) -> None:
         rng = settings.generator()
         first_kernel = automatic_kernel() if kernel is None else kernel
         self.settings, self.superchains = settings, starts.superchains
-        self.chains = Chains(model, first_kernel, seed=rng.integers(2**32, size=2, dtype=np.uint32))
+        tune = settings.warmup != 0
+        self.chains = Chains(model, first_kernel, starts.positions, tune, rng)
         with explaining("The log density"):
-            self.chains.place(starts.states(model, self.chains.evaluate, rng))
+            self.chains.start(first_kernel, starts.states(model, self.chains.evaluate, rng), tune)
         self.record = Record(self.chains, settings.observe)
-        if settings.warmup != 0:
-            self.chains.start_tuning(first_kernel)
         self.warm_up = WarmUp(self.chains, self.superchains, rng)
         self.problems: list[Problem] = []
         self._fault: Problem | None = None

@@ -4,17 +4,19 @@ import dataclasses
 import math
 from typing import Any
 
+import jax
 import numpy as np
 
 from mcmcjax.adaptation.schedule import burn_in_steps, fixed_schedule, window_rows
 from mcmcjax.adaptation.window import Phase, Window
 from mcmcjax.core.arrays import cast_floats
 from mcmcjax.sampling.burn_in import BurnIn
-from mcmcjax.sampling.chains import Chains, join
+from mcmcjax.sampling.chains import Chains
 from mcmcjax.sampling.faults import find_fault
 from mcmcjax.sampling.problems import Problem
 from mcmcjax.sampling.progress import Progress
 from mcmcjax.sampling.round_off import find_round_off
+from mcmcjax.sampling.stretch import Tally, concatenate
 
 LONGEST_BURN_IN = 3000  # in units of the kernel's memory
 MOST_TUNING_WINDOWS = 5
@@ -118,18 +120,18 @@ class _Stages:
         chains = self._chains
         chains.begin(phase)
         stride = math.ceil(steps / window_rows(chains.count))
-        stretches = []
+        rows, tally = [], Tally.none(chains.count)
         for stretch in chains.blocks(steps, stride, self._limit):
-            self._progress.advance(phase, stretch)
+            self._progress.advance(phase, stretch.tally)
             _stop_for(find_fault(chains, stretch, phase))
-            stretches.append(stretch)
-        if sum(stretch.steps for stretch in stretches) < steps:
+            rows.append(jax.tree.map(np.ascontiguousarray, (stretch.states, stretch.infos)))
+            tally = tally.plus(stretch.tally)
+        if tally.steps < steps:
             self._warm_up.note("the warm-up ran out of its share of max_evaluations.")
             raise _Stop(None)
-        states, infos, tally, _ = join(stretches)
         self._warm_up.log(phase, steps, tally.acceptance.mean() / steps)
 
-        states, infos = cast_floats((states, infos), float)
+        states, infos = cast_floats(concatenate(rows, axis=0), float)
         filled = np.ones(len(infos.acceptance_rate))
         window = Window.of(states, infos, filled, phase, min(stride / chains.memory, 1.0))
         if phase < Phase.SETTLE:
