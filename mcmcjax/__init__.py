@@ -1,9 +1,13 @@
 """Markov chain Monte Carlo on JAX: give `sample` a log density, get many chains."""
 
-from mcmcjax import constraints, diagnostics
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mcmcjax import constraints, diagnostics, targets
 from mcmcjax.core.kernel import Info, Kernel, State, accept
 from mcmcjax.core.target import Target
 from mcmcjax.driver.pure import run, warmup
+from mcmcjax.kernels.barker import Barker
 from mcmcjax.kernels.halving import HalvingHMC
 from mcmcjax.kernels.hmc import HMC
 from mcmcjax.kernels.mala import MALA
@@ -13,10 +17,14 @@ from mcmcjax.sampling.fit import Fit
 from mcmcjax.sampling.problems import Problem, SamplingError, SamplingWarning
 from mcmcjax.sampling.sample import sample
 
+if TYPE_CHECKING:
+    from mcmcjax import plot, scaling
+
 __all__ = [
     "HMC",
     "MALA",
     "NUTS",
+    "Barker",
     "Fit",
     "HalvingHMC",
     "Info",
@@ -30,7 +38,17 @@ __all__ = [
     "accept",
     "constraints",
     "diagnostics",
+    "plot",
     "run",
     "sample",
+    "scaling",
+    "targets",
     "warmup",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # These two import much of SciPy, so they load on first use.
+    if name in ("plot", "scaling"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Measure a kernel against the limits of optimal-scaling theory."""
