@@ -14,16 +14,15 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from mcmcjax.adaptation.adapter import Adapter
-from mcmcjax.adaptation.step_size import LARGEST, SMALLEST
-from mcmcjax.adaptation.window import Window
-from mcmcjax.core.arrays import Array, namespace, select
+from mcmcjax.adaptation.window import Window, quantile_of_positive
+from mcmcjax.core.arrays import LARGEST, SMALLEST, Array, namespace, select
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.preconditioner import FORMS, Dense, Diagonal, LowRank, Preconditioner
 
 DENSE_LIMIT = 200
 LOW_RANK_LIMIT = 20_000
 # In equilibrium sd(x)·sd(g) ≥ 1, unless a wall does the confining. Floors on that product stop a
-# flat or linear direction from getting an infinite scale; the one for burn-in lets scales grow fast.
+# flat or linear direction from getting an infinite scale. That of burn-in lets scales grow fast.
 PRODUCT_FLOOR, BURN_IN_PRODUCT_FLOOR = 0.25, 1e-3
 RIDGE = 1e-4
 
@@ -45,7 +44,7 @@ class Cloud(NamedTuple):
         for vectors in cloud.whitened(covariance):
             if vectors is not None:
                 length = (vectors**2).sum(-1)
-                typical = _median_of_positive(length)
+                typical = quantile_of_positive(length, 0.5)
                 weights = xp.minimum(weights, limit * typical / xp.maximum(length, typical))
         # Scaling x and g alike keeps the linear relation that a Gaussian gives them.
         return cloud.apply(lambda v: v * xp.sqrt(weights / window.weights.sum())[..., None])
@@ -142,12 +141,6 @@ def _first_scale(states: Point) -> Array:
     known = (x > 0) & (g > 0) & xp.isfinite(g)
     variance = xp.where(known, x, 1.0) / xp.where(known, g, 1.0)
     return xp.sqrt(xp.clip(variance, SMALLEST, 1.0))
-
-
-def _median_of_positive(values: Array) -> Array:
-    xp = namespace(values)
-    ordered = xp.sort(values.ravel())
-    return xp.maximum(ordered[ordered.size - 1 - (ordered > 0).sum() // 2], SMALLEST)
 
 
 def _diagonal_fit(cloud: Cloud, floor: Array) -> Array:

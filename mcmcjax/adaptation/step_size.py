@@ -6,13 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from mcmcjax.adaptation.adapter import Adapter
-from mcmcjax.adaptation.window import Phase, Window, count_chains
-from mcmcjax.core.arrays import Array, Scalar, namespace
+from mcmcjax.adaptation.window import Phase, Window, count_chains, quantile_of_positive
+from mcmcjax.core.arrays import LARGEST, SMALLEST, Array, Scalar, namespace
 from mcmcjax.core.kernel import left_support
 
 RANDOM_WALK_ACCEPTANCE = 0.234
-# Bounds that keep a step size finite and positive, in float32 too, whatever the density does.
-SMALLEST, LARGEST = 1e-30, 1e30
+BURN_IN_GAIN, HIGHEST_BURN_IN_AIM = 1.5, 0.8
 
 
 def robbins_monro(step_size: Scalar, excess_acceptance: Scalar, gain: Scalar) -> Array:
@@ -32,6 +31,9 @@ class StepSize(Adapter):
     pooled_gain: float | Any = 0.0
     age: float | Any = 1.0
     decay: float | Any = 1.0
+    least_share: float | Any = 0.0  # of the step size at the start of a window
+    least: float | Any = 0.0
+    in_range: float | Any = 0.0
 
     @classmethod
     def start(cls, states: Any) -> Self:
@@ -43,19 +45,19 @@ class StepSize(Adapter):
         burning_in = phase == int(Phase.BURN_IN)
         pooling = (phase > int(Phase.BURN_IN)) & (phase < int(Phase.SAMPLE))
         typical = xp.exp(xp.median(xp.log(self.factors)))
+        step_size = xp.clip(kernel.step_size * typical, SMALLEST, LARGEST)
         # About the slope of acceptance against log σ, at the rate aimed for.
         slope = xp.minimum(0.5, 2 * (1 - _aim(kernel)))
         adapter = self.replace(
             factors=xp.where(burning_in, self.factors / typical, 1.0),
-            own_gain=1.0 * burning_in,
+            own_gain=BURN_IN_GAIN * burning_in,
             pooled_gain=pooling / slope,
             age=2 + 16 / len(self.factors),
             # A gain of 1/n averages best; a slower decay catches up after a refit.
             decay=xp.where(phase == int(Phase.SETTLE), 1.0, 0.75),
+            least=pooling * self.least_share * step_size,
         )
-        return adapter, kernel.replace(
-            step_size=xp.clip(kernel.step_size * typical, SMALLEST, LARGEST)
-        )
+        return adapter, kernel.replace(step_size=step_size)
 
     def per_chain(self) -> Array:
         return self.factors
@@ -64,11 +66,12 @@ class StepSize(Adapter):
         return kernel.replace(step_size=kernel.step_size * own)
 
     def update(self, kernel: Any, infos: Any) -> tuple[Self, Any]:
-        excess = infos.acceptance_rate - _aim(kernel)
-        pooled_excess = (self.trusted * self.telling(infos) * excess).sum() / self.trusted.sum()
-        gain = self.pooled_gain * self.age**-self.decay
-        step_size = robbins_monro(kernel.step_size, jnp.maximum(gain * pooled_excess, -0.5), 1.0)
-        factors = robbins_monro(self.factors, excess, self.own_gain)
+        rate, aim = infos.acceptance_rate, _aim(kernel)
+        own_excess = rate - jnp.minimum(aim, HIGHEST_BURN_IN_AIM)
+        factors = robbins_monro(self.factors, own_excess, self.own_gain)
+        excess = (self.trusted * self.telling(infos) * (rate - aim)).sum() / self.trusted.sum()
+        step_size = robbins_monro(kernel.step_size, excess, self.pooled_gain / self.age**self.decay)
+        step_size = jnp.maximum(step_size, jnp.maximum(kernel.step_size / 2, self.least))
         return self.replace(factors=factors, age=self.age + 1), kernel.replace(step_size=step_size)
 
     def telling(self, infos: Any) -> Any:
@@ -76,14 +79,31 @@ class StepSize(Adapter):
         return True
 
     def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
-        return self.replace(trusted=window.weights.max(0)), kernel
+        rate = window.mean(window.infos.acceptance_rate)
+        in_range = ((_aim(kernel) / 2 < rate) & (rate < 0.97)) | (window.burning_in == 0)
+        return self.replace(trusted=window.weights.max(0), in_range=1.0 * in_range), kernel
+
+    def settled(self) -> Any:
+        return self.in_range > 0
 
 
 class TrajectoryStepSize(StepSize):
-    """For trajectories of a set time, which a smaller step would not keep inside the support."""
+    """For trajectories of a set time, where a smaller step costs more and cannot cure everything.
+
+    It does not keep a trajectory inside the support, nor carry it up a jump in the density.
+    """
 
     def telling(self, infos: Any) -> Any:
         return ~left_support(infos.fault) | (infos.n_steps == 1)
+
+    def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
+        # The integrator's error falls as σ². Once the smoothest tenth of the trajectories have next
+        # to none, the rejections that remain are not of its making.
+        xp = namespace(window)
+        loss = quantile_of_positive(window.weights * (1 - window.infos.acceptance_rate), 0.1)
+        share = xp.minimum(xp.sqrt(0.01 * (1 - _aim(kernel)) / loss), 1.0)
+        adapter, kernel = super().refit(kernel, window)
+        return adapter.replace(least_share=xp.where(window.burning_in, 0.02, share)), kernel
 
 
 def _aim(kernel: Any) -> Any:

@@ -15,9 +15,8 @@ import optax
 
 from mcmcjax.adaptation.adapter import Adapter
 from mcmcjax.adaptation.covariance import Cloud, principal_directions
-from mcmcjax.adaptation.step_size import SMALLEST
 from mcmcjax.adaptation.window import Phase, Window
-from mcmcjax.core.arrays import Array, namespace, when
+from mcmcjax.core.arrays import SMALLEST, Array, namespace, when
 from mcmcjax.core.kernel import left_support
 
 QUARTER_PERIOD = math.pi / 2

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
-from mcmcjax.core.arrays import Array, PyTree, namespace
+from mcmcjax.core.arrays import SMALLEST, Array, PyTree, namespace
 from mcmcjax.core.layout import Layout
 
 
@@ -61,6 +61,13 @@ class Window(NamedTuple):
 def typical_drop(dimension: int) -> float:
     """How far below its usual level the log density of a chain in equilibrium may well fall."""
     return 5 + 5 * (dimension / 2) ** 0.5
+
+
+def quantile_of_positive(values: Array, share: float) -> Array:
+    """A quantile of the entries above zero, or a tiny number if there are none."""
+    xp = namespace(values)
+    descending = xp.sort(values.ravel())[::-1]
+    return xp.maximum(descending[((values > 0).sum() * (1 - share)).astype(int)], SMALLEST)
 
 
 def count_chains(states: PyTree) -> int:

@@ -16,6 +16,9 @@ Scalar: TypeAlias = Array | float
 PyTree: TypeAlias = Any
 T = TypeVar("T")
 
+# Bounds that keep a scale finite and positive, in float32 too, whatever the density does.
+SMALLEST, LARGEST = 1e-30, 1e30
+
 
 def namespace(*trees: PyTree) -> Any:
     """`jax.numpy` if any leaf is a JAX array, else `numpy`."""

@@ -24,9 +24,10 @@ class Particle(NamedTuple):
 
     @classmethod
     def at(cls, point: Point, momentum: Array, covariance: Preconditioner) -> Self:
-        # Any force field gives a reversible integrator. Coasting where the gradient is not finite
-        # keeps the momentum meaningful, so a boundary can be told from a divergence.
-        gradient = jnp.where(jnp.isfinite(point.gradient), point.gradient, 0.0)
+        # Any force field gives a reversible integrator. Coasting where the density or the gradient
+        # is not finite keeps the momentum meaningful, so a boundary can be told from a divergence.
+        defined = jnp.isfinite(point.gradient) & jnp.isfinite(point.log_density)
+        gradient = jnp.where(defined, point.gradient, 0.0)
         return cls(point, momentum, covariance.pull(gradient))
 
     @property
@@ -51,7 +52,7 @@ def leapfrog(
 def fourth_order(
     target: LogDensity, covariance: Preconditioner, step_size: Scalar, particle: Particle
 ) -> Particle:
-    """Three leapfrog steps, the middle one backwards, whose leading errors cancel (Yoshida 1990)."""
+    """Three leapfrog steps, the middle one backwards, so that errors cancel (Yoshida 1990)."""
     outer = 1 / (2 - 2 ** (1 / 3))
     sizes = step_size * jnp.array([outer, 1 - 2 * outer, outer], particle.momentum.dtype)
     return jax.lax.fori_loop(0, 3, lambda i, p: leapfrog(target, covariance, sizes[i], p), particle)

@@ -74,17 +74,18 @@ class HalvingHMC(HMC):
     def _follow(
         self, target: LogDensity, start: Particle, num_steps: Any, level: Array, wanted: Array
     ) -> tuple[Particle, Array, Array]:
-        """One trajectory, given up once its energy spreads too far. The last level always stands."""
+        """One trajectory, given up once its energy spreads too far, except at the last level."""
         integrate, gradients = INTEGRATORS[self.order]
         step_size = self.step_size / (1 << level).astype(start.momentum.dtype)
         tolerance = jnp.where(level < self.max_halvings, self.tolerance, jnp.inf)
+        # A coarse step can jump a steep wall of the support, but no step size helps at a hard one.
+        outside = jnp.where(level < self.max_halvings // 2, jnp.inf, 0.0)
 
         def advance(loop: tuple[Any, ...]) -> tuple[Any, ...]:
             count, stable, particle, lowest, highest = loop
             particle = integrate(target, self.covariance, stable * step_size, particle)
-            # No step size helps outside the support, so those points do not count.
             inside = jnp.isfinite(particle.point.log_density)
-            error = jnp.where(inside, energy_error(start, particle), 0.0)
+            error = jnp.where(inside, energy_error(start, particle), outside)
             lowest, highest = jnp.fmin(lowest, error), jnp.fmax(highest, error)
             return count + 1, stable & (highest - lowest <= tolerance), particle, lowest, highest
 

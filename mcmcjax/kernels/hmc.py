@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from mcmcjax.adaptation import adapter_for, euclidean_adapter
 from mcmcjax.adaptation.adapter import Combined
 from mcmcjax.adaptation.step_size import StepSize, TrajectoryStepSize
-from mcmcjax.adaptation.trajectory import QUARTER_PERIOD, TrajectoryLength
+from mcmcjax.adaptation.trajectory import MAX_STEPS, QUARTER_PERIOD, TrajectoryLength
 from mcmcjax.core.arguments import check_between, whole_number
 from mcmcjax.core.arrays import Array, is_traced
 from mcmcjax.core.euclidean import EuclideanKernel, Point
@@ -31,12 +31,14 @@ class HMC(EuclideanKernel):
         number of steps, at least one. With neither, the warm-up learns T; untuned, it is π/2.
     jitter: each time is drawn from T·(1 ± jitter), which breaks resonance. All chains share the
         draw. The default is 0.3 for a learned T, and 0 for a given one.
+    max_steps: the most steps that a time may come to. The warm-up sets 1,024 unless it is given.
     order: 2 for the leapfrog, or 4 for an integrator that takes three gradients a step.
     """
 
     num_steps: Any = None
     trajectory_length: float | Any = None
     jitter: float | Any = None
+    max_steps: Any = None
     order: int = 2
 
     def __post_init__(self) -> None:
@@ -48,8 +50,9 @@ class HMC(EuclideanKernel):
             raise ValueError(f"order must be one of {list(INTEGRATORS)}, got {self.order!r}.")
         if self.num_steps is not None and self.trajectory_length is not None:
             raise ValueError("Give num_steps or trajectory_length, not both.")
-        if self.num_steps is not None and not is_traced(self.num_steps):
-            self._set("num_steps", whole_number("num_steps", self.num_steps, minimum=1))
+        for name in "num_steps", "max_steps":
+            if (count := getattr(self, name)) is not None and not is_traced(count):
+                self._set(name, whole_number(name, count, minimum=1))
 
     def optimum(self, dimension: int) -> tuple[float, float]:
         if self.order == 4:
@@ -74,8 +77,9 @@ class HMC(EuclideanKernel):
             return self
         mean = self.trajectory_length / self.step_size
         width = jnp.maximum(1.0, 2 * mean * (0.0 if self.jitter is None else self.jitter))
-        count = jnp.floor(mean + 0.5 + width * (uniform - 0.5)).astype(jnp.int32)
-        return self.replace(num_steps=jnp.maximum(count, 1), trajectory_length=None)
+        count = jnp.floor(mean + 0.5 + width * (uniform - 0.5))
+        count = jnp.clip(count, 1, self.max_steps).astype(jnp.int32)
+        return self.replace(num_steps=count, trajectory_length=None)
 
     def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Info]:
         num_steps = self.share(noise.shared_uniform()).num_steps
@@ -99,4 +103,4 @@ def hmc_adapter(
     adapter, completed = euclidean_adapter(kernel, states, step_size)
     if kernel.trajectory_length is None:
         adapter = Combined((*adapter.parts, TrajectoryLength.start()))
-    return adapter, completed
+    return adapter, completed.replace(max_steps=kernel.max_steps or MAX_STEPS)

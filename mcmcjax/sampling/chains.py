@@ -68,20 +68,19 @@ class Chains:
 
     def evaluate(self, positions: PyTree) -> Any:
         """The states at one position for each chain."""
-        self.evaluations += self.count
         if type(self.kernel) in _STANDS_STILL:
-            # With Σ = 0 a chain proposes the point where it stands, and from a density of zero it
-            # accepts. That spares compiling the density a second time, unless a point is unusable.
-            still = self.kernel.replace(
-                covariance=jax.tree.map(np.zeros_like, self.kernel.covariance)
-            )
-            carry = self.carry._replace(kernel=still, states=self._unevaluated(positions))
-            carry, (_, infos) = self._run(carry, 1)
-            if infos.accepted.all():
-                return carry.states
+            states = self._stand_at(positions)
+            if np.isfinite(states.log_density).all():
+                return states
+        self.evaluations += self.count
         with self.timing("compile") if not self._has_evaluated else contextlib.nullcontext():
             self._has_evaluated = True
             return jax.device_get(initial_states(self._first_kernel, self._target, positions))
+
+    def log_density_at(self, positions: PyTree) -> np.ndarray:
+        """The log density at one position for each chain; not finite where a chain cannot stand."""
+        evaluate = self._stand_at if type(self.kernel) in _STANDS_STILL else self.evaluate
+        return evaluate(positions).log_density
 
     def start(self, kernel: Kernel, states: Any, tune: bool) -> None:
         """Go on from some states with a kernel, and with a fresh adapter if it is to be tuned."""
@@ -91,7 +90,7 @@ class Chains:
         elif isinstance(kernel, EuclideanKernel):
             kernel = kernel.completed(self.dimension)
         adapter, kernel = cast_floats((adapter, kernel), self.model.dtype)
-        self.carry = Carry(kernel, adapter, states, self.carry.clock)
+        self.carry, self.origin = Carry(kernel, adapter, states, self.carry.clock), states
 
     def place(self, states: Any) -> None:
         self.carry = self.carry._replace(states=states)
@@ -110,7 +109,9 @@ class Chains:
         self._adopt(*self.carry.adapter.begin(self.kernel, phase))
 
     def refit(self, window: Window) -> None:
-        self._adopt(*self.carry.adapter.refit(self.kernel, window))
+        # JAX would give NaN for a singular fit, and the adapter would keep the last one.
+        with contextlib.suppress(np.linalg.LinAlgError):
+            self._adopt(*self.carry.adapter.refit(self.kernel, window))
 
     def blocks(self, steps: int, stride: int, limit: float) -> Iterator[Stretch]:
         """Run `steps` transitions, or as many as keep the evaluations within `limit`.
@@ -156,6 +157,17 @@ class Chains:
         rows = self._rows[program]
         carry, rows = block(self._seed, self._target, carry, rows, np.uint32(steps), None, normals)
         return jax.tree.map(np.asarray, carry), jax.tree.map(lambda v: np.asarray(v)[:steps], rows)
+
+    def _stand_at(self, positions: PyTree) -> Point:
+        """The states at usable positions, without compiling the density a second time.
+
+        With Σ = 0 a chain proposes its own point, and from a density of zero it accepts.
+        """
+        still = self.kernel.replace(covariance=jax.tree.map(np.zeros_like, self.kernel.covariance))
+        carry = self.carry._replace(kernel=still, states=self._unevaluated(positions))
+        carry, rows = self._run(carry, 1)
+        self.evaluations += Stretch.of(*rows, kept=slice(None)).tally.evaluations * self.count
+        return carry.states
 
     def _host_normals(self, steps: int) -> np.ndarray | None:
         is_small = self.count * self.dimension <= _HOST_NOISE_LIMIT and settings.platform() == "cpu"

@@ -9,45 +9,20 @@ from mcmcjax.adaptation.window import Phase, typical_drop
 from mcmcjax.core.arrays import is_continuous
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.kernel import Fault
-from mcmcjax.core.layout import Layout
 from mcmcjax.sampling import describe
 from mcmcjax.sampling.chains import Chains
 from mcmcjax.sampling.problems import Problem
+from mcmcjax.sampling.runaway import find_runaway
 from mcmcjax.sampling.stretch import Stretch
-
-# No proper posterior in any sensible unit reaches these, and their squares are still finite.
-_FARTHEST = {"float32": 1e17, "float64": 1e40}
 
 
 def find_fault(chains: Chains, stretch: Stretch, phase: Phase) -> Problem | None:
     """The first fault of the density that shows in a stretch."""
     return (
-        _runaway(chains)
+        find_runaway(chains)
         or _infinite_density(chains, stretch)
         or (None if phase == Phase.BURN_IN else _nan_gradient(chains, stretch))
     )
-
-
-def _runaway(chains: Chains) -> Problem | None:
-    position, dtype = chains.states.position, chains.model.dtype
-    # A constraint can hide a runaway, by mapping it to a bound, or hasten one, by overflowing.
-    for tree, limit in (
-        (position, _FARTHEST[dtype.name]),
-        (chains.model.target.constrain(position), np.finfo(dtype).max ** 0.9),
-    ):
-        distance = np.abs(Layout.of(tree, 1).ravel(tree).astype(float))
-        # One wild chain in burn-in is no proof, so it takes a quarter of them.
-        far = np.mean(~(distance < limit), axis=0) >= 0.25
-        if far.any():
-            names = describe.coordinates(tree, ~(distance.max(0) < limit**0.5), batch_axes=1)
-            return Problem(
-                "improper",
-                f"The chains run away in {names}, beyond {limit:.0e}: the density is flat or keeps "
-                "rising that way, so it has no finite integral.",
-                "Check that the density uses the parameter, that its sign is right, and that it has "
-                "a proper prior. If such values are real, rescale the parameter.",
-            )
-    return None
 
 
 def _infinite_density(chains: Chains, stretch: Stretch) -> Problem | None:

@@ -50,7 +50,7 @@ class Goal:
             if is_last or (draws is None and (health.converged or self._is_hopeless(health))):
                 return
             # A little more than the estimate, since falling just short costs another check.
-            length = math.ceil(length * (min(1.1 * health.growth, 4) if draws is None else 4))
+            length = math.ceil(length * (min(1.05 * health.growth, 2) if draws is None else 4))
             length = min(length, draws or length)
 
     def health(self, suspects: Any = None) -> Health:
@@ -84,7 +84,7 @@ class Goal:
         if record.evaluations > 0.02 * self._limit and needed > 3 * remaining:
             self.stopped_by = f"reach of max_evaluations={self._limit:.0f}"
             return True
-        if health.values * min(health.growth, 4) > MOST_VALUES:
+        if health.values * min(health.growth, 2) > MOST_VALUES:
             self.stopped_by = f"{MOST_VALUES:.0e} stored numbers (use thin= or observe=)"
             return True
         return False

@@ -18,7 +18,7 @@ from mcmcjax.sampling.summary import convergence, has_short_chains
 RHAT_LIMIT = 1.01
 # A divergence marks a region that the chains cannot enter, and its mass is about the count per
 # effective draw. This share is well under the Monte Carlo error of a probability.
-TOLERATED_DIVERGENCES = 0.003
+TOLERATED_DIVERGENCES = 0.005
 _WATCHED = 16
 
 
@@ -32,7 +32,7 @@ class Health:
         self._record, self._target_ess, self._superchains = record, ess, superchains
         self._names, self._draws = record.columns()
         self.values = self._draws.size
-        # A constant, such as a structural zero, has nothing to converge. `_stuck` watches the chains.
+        # A constant, such as a structural zero, has nothing to converge; see `_stuck`.
         varying = np.flatnonzero((self._draws != self._draws[:1, :1]).any((0, 1)))
         if suspects is not None and len(varying) > _WATCHED:
             self._assess(suspects)

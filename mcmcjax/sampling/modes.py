@@ -16,7 +16,9 @@ def find_modes(names: list[str], draws: np.ndarray) -> Problem | None:
         return None
     # Stable features of a chain: it must give the same in both of its halves.
     halves = draws[:, : length // 2 * 2].reshape(chains, 2, length // 2, -1).astype(float)
-    means, spreads = halves.mean(2), halves.std(2)
+    means, spreads = halves.mean(2), (halves - halves[:, :, :1]).std(2)
+    if not spreads.any(-1).all():
+        return None
     features = np.concatenate([means / np.median(spreads, (0, 1)), 2 * np.log(spreads)], -1)
     features = features[..., np.isfinite(features).all((0, 1))]
     if not features.size:

@@ -31,6 +31,7 @@ class Responses:
     """
 
     def __init__(self, kernel: Kernel | None, settings: Settings) -> None:
+        self.thoroughness = 1  # how many times the usual length the windows of tuning should be
         self._is_automatic = kernel is None
         is_free = settings.warmup != 0 and (kernel is None or settings.draws is None)
         has_open_aim = isinstance(kernel, HMC | NUTS) and kernel.target_acceptance is None
@@ -50,17 +51,17 @@ class Responses:
         if kind in ("divergences", "stuck"):
             symptom = "divergences" if kind == "divergences" else "a chain that stuck"
             if self._can_slow_down:
-                self._can_slow_down = False
+                self._can_slow_down, self.thoroughness = False, 2
                 chains.change_kernel(chains.kernel.replace(target_acceptance=CAUTIOUS_ACCEPTANCE))
                 return f"raised the target acceptance to {CAUTIOUS_ACCEPTANCE}, for {symptom}."
             if self._can_escalate:
-                self._can_escalate = False
+                self._can_escalate, self.thoroughness = False, 2
                 stronger = HalvingHMC(target_acceptance=AUTOMATIC_ACCEPTANCE)
                 chains.start(stronger, chains.states, tune=True)
                 return f"changed to HalvingHMC, for {symptom}."
         is_slow = record.length * health.growth > SLOW * least
         if self._can_retune and self._is_first_kernel(chains) and (problem or is_slow):
-            self._can_retune = False
+            self._can_retune, self.thoroughness = False, 4
             return "tuned again with longer windows, for slow mixing."
         return None
 

@@ -39,6 +39,9 @@ def _coarse_position(chains: Chains, window: Window) -> str | None:
     coarse = np.median((x - x[0]).std(0), 0) < LEAST_VALUES_PER_SD * spacing
     # Chains that stand still, but far apart, are stuck for some other reason.
     coarse &= np.median(np.abs(x[-1] - np.median(x[-1], 0)), 0) < 1e3 * spacing
+    if window.states.gradient is not None:
+        # Across a narrow ridge, the width that matters is one over the gradient's spread.
+        coarse |= np.median(window.states.gradient.std(0), 0) * LEAST_VALUES_PER_SD * spacing > 1
     if not coarse.any() or len(x) < 4:
         return None
     names = describe.coordinates(window.states.position, coarse, batch_axes=2)
@@ -57,8 +60,8 @@ def _noisy_density(chains: Chains, window: Window) -> str | None:
         return None
     precision = "float32" if chains.model.uses_float32 else "float64"
     return (
-        f"Round-off in {precision} puts an error of {noise:.2g} or more into the log density, whose "
-        f"value is near {level:.3g}."
+        f"Round-off in {precision} puts an error of {noise:.2g} or more into the log density, "
+        f"whose value is near {level:.3g}."
     )
 
 

@@ -41,10 +41,8 @@ class Run:
 
     def complete(self, progress: Progress) -> None:
         """Warm up and draw, again if trouble calls for it, and set `problems`."""
-        thoroughness = 1
-        while self._warm_up(progress, thoroughness) and self._draw(progress, self._responses):
+        while self._warm_up(progress) and self._draw(progress, self._responses):
             self.record = Record(self.chains, self.settings.observe)
-            thoroughness = 4
 
     def extended(self, settings: Settings, progress: Progress) -> Self:
         """A run that goes on from this one with the same kernel, and a budget of its own."""
@@ -60,7 +58,7 @@ class Run:
         budget = self.settings.max_evaluations or (default if is_open_ended else math.inf)
         return self._spent_before + budget
 
-    def _warm_up(self, progress: Progress, thoroughness: int) -> bool:
+    def _warm_up(self, progress: Progress) -> bool:
         """Whether to go on to drawing."""
         steps, spent = self.settings.warmup, self.chains.evaluations
         if steps == 0:
@@ -69,7 +67,7 @@ class Run:
         if steps is None:
             limit = spent + WARM_UP_SHARE * (limit - spent)
         with self.chains.timing("warmup"):
-            self._fault = self.warm_up.run(steps, limit, progress, thoroughness)
+            self._fault = self.warm_up.run(steps, limit, progress, self._responses.thoroughness)
         self.problems = [self._fault] if self._fault else []
         return not self._fault or (self.settings.draws is not None and not self.has_round_off)
 

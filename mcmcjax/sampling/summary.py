@@ -51,7 +51,7 @@ class Summary:
         return self.table(_MOST_PRINTED_ROWS)
 
     def table(self, most_rows: int | None = None) -> str:
-        """The table as text. With a limit, it keeps the first rows and those with the worst R-hat."""
+        """The table as text. A limit keeps the first rows and those with the worst R-hat."""
         shown = np.arange(len(self.names))
         notes = list(self.notes)
         if most_rows is not None and len(shown) > most_rows:
