@@ -44,12 +44,12 @@ class Results:
         print(*case.values(), result["outcome"], result.get("message", seconds), file=sys.stderr)
 
     def add_seeds(self, case, seeds, measure):
-        """Add `measure(case)` for each seed. After a time-out the rest are skipped."""
-        result = {}
+        """Add `measure(case)` for each seed. If the first two time out, the rest are skipped."""
+        outcomes = []
         for seed in seeds:
             seeded = case | {"seed": seed}
-            is_too_slow = result.get("outcome") in ("timeout", "skipped")
-            result = {"outcome": "skipped"} if is_too_slow else measure(seeded)
+            result = {"outcome": "skipped"} if outcomes[:2] == ["timeout"] * 2 else measure(seeded)
+            outcomes.append(result["outcome"])
             self.add(seeded, result)
 
     def where(self, **fields):
