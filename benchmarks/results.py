@@ -44,11 +44,11 @@ class Results:
         print(*case.values(), result["outcome"], result.get("message", seconds), file=sys.stderr)
 
     def add_seeds(self, case, seeds, measure):
-        """Add `measure(case)` for each seed. If the first two time out, the rest are skipped."""
+        """Add `measure(case)` for each seed. If the first three time out, the rest are skipped."""
         outcomes = []
         for seed in seeds:
             seeded = case | {"seed": seed}
-            result = {"outcome": "skipped"} if outcomes[:2] == ["timeout"] * 2 else measure(seeded)
+            result = {"outcome": "skipped"} if outcomes[:3] == ["timeout"] * 3 else measure(seeded)
             outcomes.append(result["outcome"])
             self.add(seeded, result)
 
