@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from mcmcjax.adaptation.adapter import Adapter
-from mcmcjax.adaptation.window import Window, quantile_of_positive
+from mcmcjax.adaptation.window import Window
 from mcmcjax.core.arrays import LARGEST, SMALLEST, Array, namespace, select
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.preconditioner import FORMS, Dense, Diagonal, LowRank, Preconditioner
@@ -39,13 +39,8 @@ class Cloud(NamedTuple):
         xp, states = namespace(window), window.states
         gradient = None if states.gradient is None else window.centred(states.gradient)
         cloud = cls(window.centred(states.x), gradient)
-        limit = xp.where(window.burning_in, 3.0, 30.0)
-        weights = window.weights
-        for vectors in cloud.whitened(covariance):
-            if vectors is not None:
-                length = (vectors**2).sum(-1)
-                typical = quantile_of_positive(length, 0.5)
-                weights = xp.minimum(weights, limit * typical / xp.maximum(length, typical))
+        tamed = [window.tamed_weights(v) for v in cloud.whitened(covariance) if v is not None]
+        weights = xp.minimum(tamed[0], tamed[-1])
         # Scaling x and g alike keeps the linear relation that a Gaussian gives them.
         return cloud.apply(lambda v: v * xp.sqrt(weights / window.weights.sum())[..., None])
 

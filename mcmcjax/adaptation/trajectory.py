@@ -46,8 +46,10 @@ class TrajectoryLength(Adapter):
 
     def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
         xp = namespace(window)
-        direction, variance = _widest_direction(kernel, window)
-        slope = _snaper_slope(kernel, window, direction)
+        x = kernel.covariance.whiten(window.centred(window.states.x))
+        inliers = window._replace(weights=window.tamed_weights(x))
+        direction, variance = _widest_direction(x, inliers)
+        slope = _snaper_slope(kernel, inliers, x @ direction, direction)
         log_stretch, optimiser_state = when(
             xp.logical_not(window.burning_in) & ((slope > 0) | (self.log_stretch > 0)),
             lambda: _ascend(slope, self.log_stretch, self.optimiser_state),
@@ -73,11 +75,10 @@ class TrajectoryLength(Adapter):
         return abs(self.log_change) < 0.4
 
 
-def _widest_direction(kernel: Any, window: Window) -> tuple[Array, Array]:
+def _widest_direction(x: Array, window: Window) -> tuple[Array, Array]:
     """The widest whitened direction and its variance: a coordinate, or a principal component."""
     xp = namespace(window)
-    x = kernel.covariance.whiten(window.centred(window.states.x))
-    cloud = Cloud(x / xp.sqrt(window.weights.sum()), None)
+    cloud = Cloud(x * xp.sqrt(window.weights / window.weights.sum())[..., None], None)
     found, held_out = cloud.halves()
     component = principal_directions(found.x, 1)[:, 0]
     along_component = ((held_out.x @ component) ** 2).sum()
@@ -87,16 +88,19 @@ def _widest_direction(kernel: Any, window: Window) -> tuple[Array, Array]:
     return direction, xp.maximum(along_component, along_axes.max())
 
 
-def _snaper_slope(kernel: Any, window: Window, direction: Array) -> Array:
+def _snaper_slope(kernel: Any, window: Window, end: Array, direction: Array) -> Array:
     """d log(criterion)/d log(time), which is 1 for short times and −1 at a quarter period."""
     xp, infos = namespace(window), window.infos
     moved = infos.accepted[..., None]
-    end = kernel.covariance.whiten(window.centred(window.states.x)) @ direction
     travelled = kernel.covariance.whiten(xp.where(moved, infos.displacement, 0.0)) @ direction
     velocity = xp.where(moved, infos.momentum, 0.0) @ direction
-    jump = end**2 - (end - travelled) ** 2
+    # The criterion is quartic in x, so outliers are weighted down twice.
+    squares = end**2 - (end - travelled) ** 2
+    jump = window.weights * squares
     jump_slope = 2 * end * velocity * xp.maximum(kernel.trajectory_length, kernel.step_size)
-    slope = 2 * window.mean(jump * jump_slope) / xp.maximum(window.mean(jump**2), SMALLEST) - 1
+    slope = (
+        2 * window.mean(jump * jump_slope) / xp.maximum(window.mean(jump * squares), SMALLEST) - 1
+    )
     # Fourth moments are noisy. While x itself decorrelates in one move, longer is not better.
     correlation = window.mean(end * (end - travelled) * infos.accepted) / xp.maximum(
         window.mean(end**2 * infos.accepted), SMALLEST

@@ -46,6 +46,13 @@ class Window(NamedTuple):
         """The weighted mean over rows and chains."""
         return _weighted_mean(values, self.weights, (0, 1))
 
+    def tamed_weights(self, vectors: Array) -> Array:
+        """The weights, lowered where a vector is long enough to outweigh many others."""
+        xp = namespace(vectors, self.weights)
+        length = (vectors**2).sum(-1)
+        typical, limit = quantile_of_positive(length, 0.5), xp.where(self.burning_in, 3.0, 30.0)
+        return xp.minimum(self.weights, limit * typical / xp.maximum(length, typical))
+
     def centred(self, values: Array) -> Array:
         """Vectors less their mean, and zero where they have no weight.
 

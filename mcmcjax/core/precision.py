@@ -6,10 +6,16 @@ from typing import Any
 import jax
 
 
+def platform() -> str:
+    """The kind of device that runs the chains: "cpu", "gpu" or "tpu"."""
+    return jax.default_backend()
+
+
 def full_matmul_precision() -> AbstractContextManager[Any]:
     """Multiply float32 matrices in float32, unless the user chose a precision.
 
     GPUs default to TF32 and TPUs to bfloat16, whose errors spoil a density such as `X @ beta`.
+    A CPU is exact already, and asking for it there only turns off its fastest routines.
     """
     chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    return jax.default_matmul_precision(chosen or "highest")
+    return jax.default_matmul_precision(chosen or (None if platform() == "cpu" else "highest"))

@@ -1,6 +1,6 @@
 """HMC that halves its step size where the density curves sharply."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,85 +17,112 @@ from mcmcjax.core.target import LogDensity
 from mcmcjax.kernels.dynamics import INTEGRATORS, Particle, conclude, energy_error
 from mcmcjax.kernels.hmc import HMC, hmc_adapter
 
+_HALVINGS_AT_A_WALL = 5
+
+
+class _Attempt(NamedTuple):
+    """A trajectory under way, with the range of its energy errors so far."""
+
+    level: Array  # how often its step size is halved
+    particle: Particle
+    steps: Array
+    lowest: Array
+    highest: Array
+
+    @classmethod
+    def begin(cls, level: Array, origin: Particle) -> Self:
+        zero = jnp.zeros_like(origin.point.log_density)
+        return cls(level, origin, jnp.int32(0), zero, zero)
+
 
 class _Search(NamedTuple):
-    level: Array  # how often the step size has been halved so far; all chains share it
-    evaluations: Array
-    unresolved: Array  # whether this chain has yet to find a stable level
-    end: Particle
-    chosen: Array
+    """First for the coarsest stable trajectory, then for a coarser one back from its end."""
+
+    origin: Particle  # the start; then the end, facing back
+    chosen: Array  # the level of the way out, or −1 while it is sought
+    reversible: Array
+    running: Array
 
 
 class HalvingHMC(HMC):
     """Repeat a trajectory with half the step size until its energy stays within `tolerance`.
 
     The proposal stands only if the way back would have been halved just as often, which makes the
-    map an involution and the kernel exact. This is the step-size rule of WALNUTS (Bou-Rabee et
-    al. 2025), applied to a whole trajectory. The warm-up aims to accept `target_acceptance` of
-    the trajectories unhalved. Chains wait for the one that halves most, and `n_steps` counts that.
+    map an involution and the kernel exact. It is the step-size rule of WALNUTS (Bou-Rabee et al.
+    2025), applied to a whole trajectory. Each halving doubles the number of steps, up to twice
+    the first number or 64, so that one chain deep in a funnel does not hold up the rest. For the
+    wide parts of such a target, the time is log-uniform from T/2 to 6T, in place of `jitter`.
+
+    The warm-up aims to accept `target_acceptance` of the trajectories unhalved.
     """
 
     tolerance: float = 2.0
-    max_halvings: int = 10
+    max_halvings: ClassVar[int] = 14
+
+    def share(self, uniform: Array) -> Self:
+        if self.trajectory_length is None:
+            return super().share(uniform)
+        stretched = self.replace(
+            trajectory_length=self.trajectory_length * 12**uniform / 2, jitter=0.0
+        )
+        return HMC.share(stretched, uniform)
 
     def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Info]:
         num_steps = self.share(noise.shared_uniform()).num_steps
+        integrate, gradients = INTEGRATORS[self.order]
         momentum, log_uniform = noise.normals(like=state.x)
         start = Particle.at(state, momentum, self.covariance)
 
-        forward = self._search(target, start, num_steps, self.max_halvings + 1)
-        turned = forward.end._replace(momentum=-forward.end.momentum)
-        backward = self._search(target, turned, num_steps, forward.chosen)
-        reversible = backward.chosen == forward.chosen
-
-        state, info = conclude(log_uniform, start, forward.end, reversible)
-        evaluations = forward.evaluations + backward.evaluations
-        return state, info._replace(n_steps=evaluations, halvings=forward.chosen)
-
-    def _search(self, target: LogDensity, start: Particle, num_steps: Any, levels: Any) -> _Search:
-        """The first stable trajectory among `levels` levels. `chosen` is `levels` if none is."""
-
-        def wanted(search: _Search) -> Array:
-            return search.unresolved & (search.level < levels)
-
-        def attempt(search: _Search) -> _Search:
-            end, stable, cost = self._follow(target, start, num_steps, search.level, wanted(search))
-            return _Search(
-                search.level + 1,
-                search.evaluations + cost,
-                search.unresolved & ~stable,
-                *select(stable, (end, search.level), (search.end, search.chosen)),
+        # One loop over single steps lets each chain work at its own level.
+        def advance(loop: tuple[Array, _Search, _Attempt]) -> tuple[Array, _Search, _Attempt]:
+            evaluations, search, attempt = loop
+            step_size = search.running * self.step_size / (1 << attempt.level)
+            particle = integrate(target, self.covariance, step_size, attempt.particle)
+            attempt = self._extended(attempt, search.origin, particle)
+            failed = (attempt.highest - attempt.lowest > self.tolerance) & (
+                attempt.level < self.max_halvings
             )
+            length = jnp.minimum(num_steps << attempt.level, jnp.maximum(2 * num_steps, 64))
+            arrived = ~failed & (attempt.steps >= length)
+            evaluations += gradients * search.running
 
-        zero = jnp.int32(0)
-        search = _Search(zero, zero, jnp.array(True), start, zero + levels)
-        return jax.lax.while_loop(lambda search: any_chain(wanted(search)), attempt, search)
+            search, level = _next(search, attempt, failed, arrived)
+            attempt = select(failed | arrived, _Attempt.begin(level, search.origin), attempt)
+            return evaluations, search, attempt
 
-    def _follow(
-        self, target: LogDensity, start: Particle, num_steps: Any, level: Array, wanted: Array
-    ) -> tuple[Particle, Array, Array]:
-        """One trajectory, given up once its energy spreads too far, except at the last level."""
-        integrate, gradients = INTEGRATORS[self.order]
-        step_size = self.step_size / (1 << level).astype(start.momentum.dtype)
-        tolerance = jnp.where(level < self.max_halvings, self.tolerance, jnp.inf)
-        # A coarse step can jump a steep wall of the support, but no step size helps at a hard one.
-        outside = jnp.where(level < self.max_halvings // 2, jnp.inf, 0.0)
-
-        def advance(loop: tuple[Any, ...]) -> tuple[Any, ...]:
-            count, stable, particle, lowest, highest = loop
-            particle = integrate(target, self.covariance, stable * step_size, particle)
-            inside = jnp.isfinite(particle.point.log_density)
-            error = jnp.where(inside, energy_error(start, particle), outside)
-            lowest, highest = jnp.fmin(lowest, error), jnp.fmax(highest, error)
-            return count + 1, stable & (highest - lowest <= tolerance), particle, lowest, highest
-
-        zero = jnp.zeros_like(start.point.log_density)
-        count, stable, end, *_ = jax.lax.while_loop(
-            lambda loop: (loop[0] < num_steps << level) & any_chain(loop[1]),
+        search = _Search(start, jnp.int32(-1), jnp.array(True), jnp.array(True))
+        evaluations, search, _ = jax.lax.while_loop(
+            lambda loop: any_chain(loop[1].running),
             advance,
-            (jnp.int32(0), wanted, start, zero, zero),
+            (jnp.int32(0), search, _Attempt.begin(jnp.int32(0), start)),
         )
-        return end, stable, gradients * count
+        state, info = conclude(log_uniform, start, _turned(search.origin), search.reversible)
+        return state, info._replace(n_steps=evaluations, halvings=search.chosen)
+
+    def _extended(self, attempt: _Attempt, origin: Particle, particle: Particle) -> _Attempt:
+        # A coarse step can jump a steep wall of the support, but no step size helps at a hard one.
+        outside = jnp.where(attempt.level < _HALVINGS_AT_A_WALL, jnp.inf, 0.0)
+        inside = jnp.isfinite(particle.point.log_density)
+        error = jnp.where(inside, energy_error(origin, particle), outside)
+        lowest, highest = jnp.fmin(attempt.lowest, error), jnp.fmax(attempt.highest, error)
+        return _Attempt(attempt.level, particle, attempt.steps + 1, lowest, highest)
+
+
+def _next(
+    search: _Search, attempt: _Attempt, failed: Array, arrived: Array
+) -> tuple[_Search, Array]:
+    """The search after one more step, and the level of the attempt that it is now on."""
+    found = search.running & arrived & (search.chosen < 0)
+    came_back = search.running & arrived & ~found
+    origin = select(found, _turned(attempt.particle), search.origin)
+    chosen = jnp.where(found, attempt.level, search.chosen)
+    level = jnp.where(arrived | ~search.running, 0, attempt.level + failed)
+    running = search.running & ~came_back & (level != chosen)
+    return _Search(origin, chosen, search.reversible & ~came_back, running), level
+
+
+def _turned(particle: Particle) -> Particle:
+    return particle._replace(momentum=-particle.momentum)
 
 
 class _UnhalvedStepSize(TrajectoryStepSize):

@@ -13,6 +13,7 @@ import numpy as np
 from mcmcjax.adaptation import adapter_for
 from mcmcjax.adaptation.adapter import Adapter
 from mcmcjax.adaptation.window import Phase, Window, count_chains
+from mcmcjax.core import precision
 from mcmcjax.core.arrays import PyTree, cast_floats, like
 from mcmcjax.core.euclidean import EuclideanKernel, Point, continuous_layout
 from mcmcjax.core.kernel import Kernel
@@ -22,7 +23,6 @@ from mcmcjax.driver.block import Carry, block, empty_rows, initial_states
 from mcmcjax.kernels.hmc import HMC
 from mcmcjax.kernels.mala import MALA
 from mcmcjax.kernels.random_walk import RandomWalk
-from mcmcjax.sampling import settings
 from mcmcjax.sampling.model import Model
 from mcmcjax.sampling.stretch import Stretch
 
@@ -170,7 +170,9 @@ class Chains:
         return carry.states
 
     def _host_normals(self, steps: int) -> np.ndarray | None:
-        is_small = self.count * self.dimension <= _HOST_NOISE_LIMIT and settings.platform() == "cpu"
+        is_small = (
+            self.count * self.dimension <= _HOST_NOISE_LIMIT and precision.platform() == "cpu"
+        )
         if not (is_small and isinstance(self.kernel, EuclideanKernel)):
             return None
         shape = self._capacity, self.count, self.dimension + EXTRA_NORMALS

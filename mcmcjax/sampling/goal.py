@@ -77,12 +77,16 @@ class Goal:
             self.stopped_by = f"max_evaluations={self._limit:.0f}"
 
     def _is_hopeless(self, health: Health) -> bool:
-        """Whether the budget would clearly not do, judged once a fair part of it is spent."""
+        """Whether to stop short of the budget, which would clearly not do."""
         record = self._record
         needed = (health.growth - 1) * record.evaluations
         remaining = self._limit - self._chains.evaluations
-        if record.evaluations > 0.02 * self._limit and needed > 3 * remaining:
+        if record.evaluations > 0.01 * self._limit and needed > 3 * remaining:
             self.stopped_by = f"reach of max_evaluations={self._limit:.0f}"
+            return True
+        is_long = record.length > 200 * self.least_length and self._settings.max_evaluations is None
+        if is_long and health.growth > 20:
+            self.stopped_by = f"{record.length} draws a chain (max_evaluations= allows more)"
             return True
         if health.values * min(health.growth, 2) > MOST_VALUES:
             self.stopped_by = f"{MOST_VALUES:.0e} stored numbers (use thin= or observe=)"

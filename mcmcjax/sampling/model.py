@@ -10,11 +10,11 @@ import jax
 import jax.extend.core
 import numpy as np
 
+from mcmcjax.core import precision
 from mcmcjax.core.arrays import PyTree, cast_floats, is_continuous
 from mcmcjax.core.layout import named_leaves
 from mcmcjax.core.precision import full_matmul_precision
 from mcmcjax.core.target import Target
-from mcmcjax.sampling import settings
 
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 
@@ -58,7 +58,7 @@ def traceable_models(target: Target, position: PyTree, dtype: Any) -> Iterator["
 def _precisions(dtype: Any) -> list[np.dtype]:
     if dtype is None:
         by_platform = {"cpu": [FLOAT64, FLOAT32], "tpu": [FLOAT32]}
-        return by_platform.get(settings.platform(), [FLOAT32, FLOAT64])
+        return by_platform.get(precision.platform(), [FLOAT32, FLOAT64])
     with contextlib.suppress(TypeError):
         if np.dtype(dtype) in (FLOAT32, FLOAT64):
             return [np.dtype(dtype)]

@@ -16,6 +16,12 @@ from mcmcjax.sampling.settings import Settings
 AUTOMATIC_ACCEPTANCE, CAUTIOUS_ACCEPTANCE = 0.8, 0.95
 LONG_STREAK = 12
 SLOW = 10  # times the length that a well-tuned kernel would need
+_SYMPTOMS = {
+    "divergences": "divergences",
+    "stuck": "a chain that stuck",
+    "multimodal": "chains that sat apart",
+    "slow": "slow mixing",
+}
 
 
 def automatic_kernel() -> Kernel:
@@ -45,28 +51,31 @@ class Responses:
     def respond(self, chains: Chains, record: Record, health: Health, least: int) -> str | None:
         """Change the chains' kernel if that may help, and say why. They must then warm up again."""
         problem = health.lasting_problem()
-        kind = problem.kind if problem else None
+        kind: str | None = problem.kind if problem else None
         if kind is None and self._is_automatic and _is_sticky(record.stats):
             kind = "stuck"
-        if kind in ("divergences", "stuck"):
-            symptom = "divergences" if kind == "divergences" else "a chain that stuck"
-            if self._can_slow_down:
-                self._can_slow_down, self.thoroughness = False, 2
-                chains.change_kernel(chains.kernel.replace(target_acceptance=CAUTIOUS_ACCEPTANCE))
-                return f"raised the target acceptance to {CAUTIOUS_ACCEPTANCE}, for {symptom}."
-            if self._can_escalate:
-                self._can_escalate, self.thoroughness = False, 2
-                stronger = HalvingHMC(target_acceptance=AUTOMATIC_ACCEPTANCE)
-                chains.start(stronger, chains.states, tune=True)
-                return f"changed to HalvingHMC, for {symptom}."
-        is_slow = record.length * health.growth > SLOW * least
-        if self._can_retune and self._is_first_kernel(chains) and (problem or is_slow):
-            self._can_retune, self.thoroughness = False, 4
-            return "tuned again with longer windows, for slow mixing."
-        return None
+        if kind is None and record.length * health.growth > SLOW * least:
+            kind = "slow"
+        if kind is None or kind == "non_finite":
+            return None
+        symptom = _SYMPTOMS[kind]
 
-    def _is_first_kernel(self, chains: Chains) -> bool:
-        return not (self._is_automatic and isinstance(chains.kernel, HalvingHMC))
+        is_curvature = kind in ("divergences", "stuck")
+        if is_curvature and self._can_slow_down:
+            self._can_slow_down, self.thoroughness = False, 2
+            self._can_retune &= not self._can_escalate
+            chains.change_kernel(chains.kernel.replace(target_acceptance=CAUTIOUS_ACCEPTANCE))
+            return f"raised the target acceptance to {CAUTIOUS_ACCEPTANCE}, for {symptom}."
+        # Slow mixing alone is no sign of curvature, but it is after divergences.
+        if self._can_escalate and not self._can_slow_down and kind != "multimodal":
+            self._can_escalate, self._can_retune, self.thoroughness = False, False, 4
+            stronger = HalvingHMC(target_acceptance=AUTOMATIC_ACCEPTANCE)
+            chains.start(stronger, chains.states, tune=True)
+            return f"changed to HalvingHMC, for {symptom}."
+        if self._can_retune:
+            self._can_retune, self.thoroughness = False, 4
+            return f"tuned again with longer windows, for {symptom}."
+        return None
 
 
 def _is_sticky(stats: dict[str, Any]) -> bool:

@@ -55,7 +55,7 @@ def sample(
         draws: instead of `ess`, exactly this many draws a chain. Problems are then warnings.
         warmup: transitions of warm-up. None for as many as it takes; 0 runs the kernel as given.
         max_evaluations: the budget of density or gradient evaluations over all chains. None for
-            10¹¹/(1,000 + the count of parameters and data), and at least 100,000 a chain.
+            10¹¹/(200 + the count of parameters and data), and at least 100,000 a chain.
         seed: an int or a JAX key. None for fresh entropy, recorded as `fit.seed`.
         thin: keep one draw in this many.
         observe: `params -> pytree`, the quantities to record and judge in place of the parameters.

@@ -6,9 +6,9 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
+from mcmcjax.core import precision
 from mcmcjax.core.arguments import check_between, whole_number
 from mcmcjax.core.arrays import PyTree
 from mcmcjax.core.noise import seed_of
@@ -48,21 +48,16 @@ class Settings:
         return np.random.default_rng(self.seed if is_int else np.asarray(seed_of(self.seed)))
 
 
-def platform() -> str:
-    """The kind of device that runs the chains: "cpu", "gpu" or "tpu"."""
-    return jax.default_backend()
-
-
 def default_chains(dimension: int) -> int:
     """Tens on a CPU; thousands on an accelerator, or fewer if the position is very large."""
-    if platform() == "cpu":
+    if precision.platform() == "cpu":
         return CPU_CHAINS
     return int(np.clip(2**22 >> dimension.bit_length(), CPU_CHAINS, ACCELERATOR_CHAINS))
 
 
 def default_budget(chains: int, model_size: int) -> int:
     """The default `max_evaluations`: fewer for a model with more parameters and data."""
-    return max(100_000 * chains, 10**11 // (1000 + model_size))
+    return max(100_000 * chains, 10**11 // (200 + model_size))
 
 
 def _checked_seed(seed: Any) -> Any:

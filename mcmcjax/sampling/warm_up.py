@@ -103,7 +103,7 @@ class _Stages:
         chains = self._chains
         # Few chains need longer windows to see as many independent points.
         unit = thoroughness * chains.memory * max(16, 256 / chains.count)
-        for doubling in range(MOST_TUNING_WINDOWS):
+        for doubling in range(MOST_TUNING_WINDOWS - thoroughness.bit_length() + 1):
             window = self._window(Phase.TUNE, math.ceil(unit * 2**doubling))
             if doubling == 0:
                 _stop_for(find_round_off(chains, window))

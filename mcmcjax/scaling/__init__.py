@@ -1,1 +1,19 @@
-"""Measure a kernel against the limits of optimal-scaling theory."""
+"""Measure any kernel against the limits of optimal-scaling theory."""
+
+from mcmcjax.scaling import theory
+from mcmcjax.scaling.correlation import Autocorrelation, autocorrelation
+from mcmcjax.scaling.curves import Curve, Placement, curve
+from mcmcjax.scaling.product import Product
+from mcmcjax.scaling.studies import Study, study
+
+__all__ = [
+    "Autocorrelation",
+    "Curve",
+    "Placement",
+    "Product",
+    "Study",
+    "autocorrelation",
+    "curve",
+    "study",
+    "theory",
+]

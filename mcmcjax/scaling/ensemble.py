@@ -1,0 +1,92 @@
+"""A target with chains that start in its equilibrium."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from scipy.stats import iqr
+
+from mcmcjax.core.arrays import Array, PyTree
+from mcmcjax.core.data import as_array, is_number_list
+from mcmcjax.core.layout import Layout
+from mcmcjax.core.target import LogDensity, Target
+from mcmcjax.sampling.model import FLOAT32, FLOAT64, explaining, working_precision
+
+LEAST_CHAINS = 8
+# An error of this sd in the log density moves an acceptance rate by about 1e-4.
+_TOLERATED_ROUND_OFF = 0.01
+
+
+class Ensemble(NamedTuple):
+    """`starts` has axes (chain, coordinate), and `variance` is summed over the coordinates."""
+
+    target: Target
+    layout: Layout
+    starts: np.ndarray
+    variance: float
+    dtype: np.dtype
+
+    @classmethod
+    def at(cls, density: LogDensity, starts: PyTree) -> Self:
+        """From positions along a leading axis, which the caller vouches for."""
+        starts = jax.tree.map(
+            lambda leaf: np.asarray(as_array(leaf)), starts, is_leaf=is_number_list
+        )
+        leading = {leaf.shape[:1] for leaf in jax.tree.leaves(starts)}
+        if len(leading) != 1 or min(leading) < (LEAST_CHAINS,):
+            raise ValueError(
+                f"starts must hold at least {LEAST_CHAINS} draws from the target along a leading "
+                f"axis, got shapes {jax.tree.map(np.shape, starts)}."
+            )
+        target, layout = Target.of(density), Layout.of(starts, batch_axes=1)
+        flat = np.asarray(layout.ravel(starts), float)
+        dtype = _precision(target, layout, flat)
+        return cls(target, layout, flat, _variance(density, flat), dtype)
+
+    @classmethod
+    def drawn(cls, density: Any, chains: int, generator: np.random.Generator) -> Self:
+        """From the target's own exact draws."""
+        with jax.enable_x64(True):
+            key = jax.random.wrap_key_data(seed_words(generator), impl="threefry2x32")
+            starts = jax.device_get(density.sample(key, chains))
+        return cls.at(density, starts)
+
+
+def seed_words(generator: np.random.Generator) -> np.ndarray:
+    """A fresh seed for `Noise`."""
+    return generator.integers(2**32, size=2, dtype=np.uint32)
+
+
+def _variance(density: Any, starts: np.ndarray) -> float:
+    known = getattr(density, "variance", None)
+    if known is None or callable(known):
+        total = starts.var(0, ddof=1).sum()
+    else:
+        total = np.broadcast_to(known, starts.shape[1:]).sum()
+    if not np.isfinite(total):
+        # Heavy tails have no variance. That of a normal with the same quartiles stands in.
+        total = iqr(starts, scale="normal") ** 2 * starts.shape[1]
+    if not (total > 0 and np.ptp(starts, axis=0).any()):
+        raise ValueError("The starts are all one point. They must be draws from the target.")
+    return float(total)
+
+
+def _precision(target: Target, layout: Layout, starts: np.ndarray) -> np.dtype:
+    """float32, unless JAX is set to float64 or round-off would show in the acceptance."""
+    with explaining("The log density"), working_precision(FLOAT64):
+        exact = np.asarray(_log_densities(target, layout, starts))
+    if not np.isfinite(exact).all():
+        raise ValueError(
+            f"The log density is not finite at {np.sum(~np.isfinite(exact))} of {len(exact)} "
+            "starts. They must be draws from the target, in the unconstrained space."
+        )
+    if jax.dtypes.canonicalize_dtype(float) == FLOAT64:
+        return FLOAT64
+    with working_precision(FLOAT32):
+        error = np.std(np.asarray(_log_densities(target, layout, starts)) - exact)
+    return FLOAT32 if error < _TOLERATED_ROUND_OFF else FLOAT64
+
+
+@jax.jit
+def _log_densities(target: Target, layout: Layout, starts: Array) -> Array:
+    return jax.lax.map(lambda x: target(layout.unravel(x)), starts)

@@ -1,0 +1,171 @@
+"""The compiled loop that moves every chain at every step size, and keeps only running totals.
+
+A chain draws the same random numbers at each step size, so the noise is made once and a measured
+curve is smooth. An accelerator takes the whole batch at once. A CPU takes it in groups of chains
+that fit its cache, one group to a core; the grouping does not change the random numbers.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mcmcjax.core.arrays import Array, cast_floats, like
+from mcmcjax.core.kernel import Kernel, check_kernel
+from mcmcjax.core.layout import Layout
+from mcmcjax.core.noise import Noise
+from mcmcjax.core.target import Target
+from mcmcjax.sampling.model import explaining, working_precision
+from mcmcjax.sampling.settings import platform
+from mcmcjax.scaling.ensemble import Ensemble
+
+T = TypeVar("T")
+
+# Totals stay accurate in float32 for this many steps. The host adds blocks up in float64.
+_LONGEST_BLOCK = 4096
+_CPU_GROUP_NUMBERS, _CPU_GROUP_CHAINS = 2**14, 64
+_ACCELERATOR_NUMBERS = 2**27
+
+
+class Totals(NamedTuple):
+    """Sums over transitions, with axes (step size, chain)."""
+
+    acceptance: Any
+    moves: Any
+    squared_jump: Any
+    gradients: Any
+    offset: Any = None  # of the position from the start, for each coordinate
+
+
+class Block(NamedTuple):
+    """Where a group of chains started and now stands, flat, and its totals so far."""
+
+    starts: np.ndarray
+    positions: np.ndarray
+    totals: Totals
+
+
+def check_sweepable(kernel: Any) -> None:
+    """Refuse a kernel that has no step size to vary."""
+    check_kernel(kernel)
+    if "step_size" not in {field.name for field in kernel._fields()}:
+        raise TypeError(f"{type(kernel).__name__} needs a field named step_size to be studied.")
+
+
+def sweep(
+    kernel: Kernel,
+    ensemble: Ensemble,
+    step_sizes: np.ndarray,
+    stops: Sequence[int],
+    seed: np.ndarray,
+    read: Callable[[Block], T],
+    *,
+    least_chains: int | None = None,
+    offsets: bool = False,
+) -> list[T]:
+    """For each stop, what `read` makes of the chains after that many transitions.
+
+    `read` returns arrays with axes (step size, chain, ...). With `least_chains`, only the first
+    groups run.
+    """
+    chains, dimension = ensemble.starts.shape
+    on_cpu = platform() == "cpu"
+    if on_cpu:
+        room = min(_CPU_GROUP_NUMBERS // dimension, _CPU_GROUP_CHAINS * (8 if chains > 1024 else 1))
+    else:
+        room = _ACCELERATOR_NUMBERS // (dimension * len(step_sizes))
+    size = -(-chains // -(-chains // max(room, 1)))
+    kernel, step_sizes = kernel.replace(step_size=1.0), step_sizes.astype(ensemble.dtype)
+
+    def run_group(first: int) -> list[T]:
+        # The last group may wrap around, which keeps every group the same shape.
+        group = np.arange(first, first + size, dtype=np.uint32)
+        with explaining("The kernel or the log density"), working_precision(ensemble.dtype):
+            blocks = _blocks(kernel, ensemble, step_sizes, stops, seed, group, offsets, not on_cpu)
+            return [read(block) for block in blocks]
+
+    with ThreadPoolExecutor(os.cpu_count() if on_cpu else 1) as pool:
+        groups = list(pool.map(run_group, range(0, min(least_chains or chains, chains), size)))
+    return jax.tree.map(lambda *parts: np.concatenate(parts, axis=1)[:, :chains], *groups)
+
+
+def _blocks(
+    kernel: Kernel,
+    ensemble: Ensemble,
+    step_sizes: np.ndarray,
+    stops: Sequence[int],
+    seed: np.ndarray,
+    chains: np.ndarray,
+    offsets: bool,
+    at_once: bool,
+) -> Iterator[Block]:
+    starts = ensemble.starts[chains % len(ensemble.starts)].astype(ensemble.dtype)
+    fixed = kernel, ensemble.target, ensemble.layout, step_sizes
+    states, origin = _initial_states(*fixed, starts), starts if offsets else None
+    totals, clock = None, 0
+    for stop in stops:
+        while clock < stop:
+            end = min(stop, clock + _LONGEST_BLOCK)
+            span = np.uint32(clock), np.uint32(end)
+            states, added = _advance(*fixed, states, seed, chains, origin, span, at_once)
+            added = cast_floats(jax.device_get(added), np.float64)
+            totals, clock = added if totals is None else jax.tree.map(np.add, totals, added), end
+        yield Block(starts, ensemble.layout.ravel(jax.device_get(states).position), totals)
+
+
+@jax.jit
+def _initial_states(
+    kernel: Kernel, target: Target, layout: Layout, step_sizes: Array, starts: Array
+) -> Any:
+    def start(step_size: Array, x: Array) -> Any:
+        return kernel.replace(step_size=step_size).init(target, layout.unravel(x))
+
+    return jax.vmap(jax.vmap(start, (None, 0)), (0, None))(step_sizes, starts)
+
+
+@functools.partial(jax.jit, static_argnames="at_once")
+def _advance(
+    kernel: Kernel,
+    target: Target,
+    layout: Layout,
+    step_sizes: Array,
+    states: Any,
+    seed: Array,
+    chains: Array,
+    origin: Array | None,
+    span: tuple[Array, Array],
+    at_once: bool,
+) -> tuple[Any, Totals]:
+    def transition(clock: Array, step_size: Array, states: Any, totals: Totals) -> Any:
+        noise = Noise(seed, clock)
+        shared = kernel.replace(step_size=step_size).share(noise.shared_uniform())
+
+        def move(chain: Array, state: Any, origin: Array | None) -> tuple[Any, Totals]:
+            moved, info = shared.advance(noise._replace(chain=chain), target, state)
+            x = layout.ravel(moved.position)
+            jump = ((x - layout.ravel(state.position)) ** 2).sum()
+            gradients = getattr(info, "n_steps", None)
+            return moved, Totals(
+                info.acceptance_rate,
+                jump > 0,
+                jump,
+                1 if gradients is None else gradients,
+                None if origin is None else x - origin,
+            )
+
+        moved, added = jax.vmap(move)(chains, states, origin)
+        return like((moved, jax.tree.map(jnp.add, totals, added)), (states, totals))
+
+    def each_step_size(clock: Array, loop: tuple[Any, Totals]) -> tuple[Any, Totals]:
+        if at_once:
+            return jax.vmap(functools.partial(transition, clock))(step_sizes, *loop)
+        return jax.lax.map(lambda row: transition(clock, *row), (step_sizes, *loop))
+
+    zeros = jnp.zeros((len(step_sizes), len(chains)), step_sizes.dtype)
+    offset = None if origin is None else zeros[..., None] * origin
+    return jax.lax.fori_loop(*span, each_step_size, (states, Totals(*[zeros] * 4, offset)))

@@ -1,0 +1,86 @@
+"""The limit of each kernel."""
+
+from typing import Any
+
+import numpy as np
+
+from mcmcjax.adaptation.trajectory import QUARTER_PERIOD
+from mcmcjax.core.kernel import Kernel
+from mcmcjax.kernels.barker import Barker
+from mcmcjax.kernels.dynamics import INTEGRATORS
+from mcmcjax.kernels.hmc import HMC
+from mcmcjax.kernels.mala import MALA
+from mcmcjax.kernels.random_walk import RandomWalk
+from mcmcjax.scaling.product import density_of
+from mcmcjax.scaling.theory.constants import barker_constant, fisher_information, langevin_constant
+from mcmcjax.scaling.theory.flow import follow
+from mcmcjax.scaling.theory.limit import DiffusionLimit, Limit, RoundTripLimit, TrajectoryLimit
+
+
+def random_walk(log_f: Any = None) -> DiffusionLimit:
+    """σ = ℓ·d^(−1/2), a = 2Φ(−ℓ√I/2), speed ℓ²a (Roberts, Gelman and Gilks 1997)."""
+    f = density_of(log_f)
+    return DiffusionLimit("random walk", fisher_information(f) ** 0.5, 1, 2, f)
+
+
+def mala(log_f: Any = None) -> DiffusionLimit:
+    """σ = ℓ·d^(−1/6), a = 2Φ(−Kℓ³/2), speed ℓ²a (Roberts and Rosenthal 1998)."""
+    f = density_of(log_f)
+    return DiffusionLimit("MALA", langevin_constant(f) ** 0.5, 3, 2, f)
+
+
+def barker(log_f: Any = None) -> DiffusionLimit:
+    """σ = ℓ·d^(−1/6), a = 2Φ(−θℓ³/2), speed ℓ²a (Vogrinc, Livingstone and Zanella 2023)."""
+    f = density_of(log_f)
+    return DiffusionLimit("Barker", barker_constant(f) ** 0.5, 3, 2, f)
+
+
+def hmc(
+    log_f: Any = None, trajectory_length: float = QUARTER_PERIOD, order: int = 2
+) -> TrajectoryLimit:
+    """σ = ℓ·d^(−1/2k), a = 2Φ(−ℓᵏ√Σ/2), speed ℓa, for order k (Beskos et al. 2013)."""
+    f = density_of(log_f)
+    flow = follow(f, trajectory_length, order)
+    if flow.energy_variance == 0:
+        raise ValueError(
+            f"Σ is zero at trajectory_length={trajectory_length:g}: the trajectory resonates with "
+            "the density, and the limit does not apply."
+        )
+    return TrajectoryLimit(
+        "HMC" if order == 2 else f"HMC of order {order}",
+        flow.energy_variance**0.5,
+        order,
+        1,
+        gradients_per_length=INTEGRATORS[order][1] * float(trajectory_length),
+        steps_if_accepted=4 * f.variance / flow.squared_jump,
+    )
+
+
+def swaps(log_f: Any = None) -> Limit:
+    """Tempering, Δβ = ℓ·d^(−1/2): a = 2Φ(−ℓ√(Var g/2)), speed ℓ²a (Atchadé et al. 2011)."""
+    return Limit("tempering swaps", _swap_roughness(log_f), 1, 2)
+
+
+def round_trips(log_f: Any = None) -> RoundTripLimit:
+    """The same swaps, made non-reversibly and judged by round trips: speed ℓ²a/(1 − a)."""
+    return RoundTripLimit("tempering round trips", _swap_roughness(log_f), 1, 2)
+
+
+def limit_of(kernel: Kernel, log_f: Any = None) -> DiffusionLimit | TrajectoryLimit | None:
+    """The limit of a kernel, or None if no theorem covers it. A subclass is another kernel.
+
+    HMC's is that of its mean trajectory length, whatever the jitter.
+    """
+    if type(kernel) is HMC and kernel.num_steps is None:
+        length = QUARTER_PERIOD if kernel.trajectory_length is None else kernel.trajectory_length
+        return hmc(log_f, length, kernel.order)
+    limit = {RandomWalk: random_walk, MALA: mala, Barker: barker}.get(type(kernel))
+    return limit(log_f) if limit else None
+
+
+def _swap_roughness(log_f: Any) -> float:
+    f = density_of(log_f)
+    variance = f.variance_of(f.log_values)
+    if not 1e-12 < variance < np.inf:
+        raise ValueError(f"Var g must be positive and finite, but is {variance:.3g} for log_f.")
+    return (2 * variance) ** 0.5
