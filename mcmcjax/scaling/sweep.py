@@ -19,9 +19,9 @@ from mcmcjax.core.arrays import Array, cast_floats, like
 from mcmcjax.core.kernel import Kernel, check_kernel
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.noise import Noise
+from mcmcjax.core.precision import platform
 from mcmcjax.core.target import Target
 from mcmcjax.sampling.model import explaining, working_precision
-from mcmcjax.sampling.settings import platform
 from mcmcjax.scaling.ensemble import Ensemble
 
 T = TypeVar("T")
