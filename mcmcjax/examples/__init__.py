@@ -1,0 +1,1 @@
+"""Worked problems, written on the public API alone."""
