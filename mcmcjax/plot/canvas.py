@@ -5,15 +5,14 @@ import pathlib
 from collections.abc import Sequence
 from typing import Any
 
+from mcmcjax.core.extras import require
+
 Path = str | os.PathLike[str]
 
 
 def new_axes(columns: int = 1) -> Any:
     """One axes, or an array of them side by side."""
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError('Plots need matplotlib: pip install ".[plot]"') from error
+    pyplot = require("matplotlib.pyplot", "plot")
     return pyplot.subplots(1, columns, figsize=(5.6 * columns, 4.2), layout="constrained")[1]
 
 

@@ -33,12 +33,14 @@ def efficiency(
         if curve.limit is not None and curve.limit.name not in limits:
             limits.append(curve.limit.name)
             ax.plot(_RATES, 1 / curve.limit.price(_RATES), color=colour, **_THEORY)
-            ax.axvline(curve.limit.optimal_acceptance, color=colour, linestyle=":", **_THEORY)
+            best = curve.limit.optimal_acceptance
+            ax.plot([best, best], [1, 1.06], color=colour, **_THEORY)
+            ax.text(best, 1.07, f"{best:.3f}", color=colour, ha="center", fontsize="small")
     if limits:
         entries.append(_key(ax, "limit as d → ∞"))
     if any(curve.run for curve in curves):
         entries.append((ax.plot([], "o", ms=11, mfc="none", color="grey")[0], "as given"))
-    ax.set(xlabel="acceptance rate", ylabel="efficiency / best", xlim=(0, 1), ylim=(0, None))
+    ax.set(xlabel="acceptance rate", ylabel="efficiency / best", xlim=(0, 1), ylim=(0, 1.15))
     return finish(ax, entries, path)
 
 

@@ -5,6 +5,7 @@ from mcmcjax.scaling.correlation import Autocorrelation, autocorrelation
 from mcmcjax.scaling.curves import Curve, Placement, curve
 from mcmcjax.scaling.product import Product
 from mcmcjax.scaling.studies import Study, study
+from mcmcjax.scaling.tempering import Swaps, swaps
 
 __all__ = [
     "Autocorrelation",
@@ -12,8 +13,10 @@ __all__ = [
     "Placement",
     "Product",
     "Study",
+    "Swaps",
     "autocorrelation",
     "curve",
     "study",
+    "swaps",
     "theory",
 ]

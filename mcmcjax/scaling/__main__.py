@@ -42,7 +42,7 @@ def run(dims: list[int], seed: int, folder: pathlib.Path) -> None:
 
     left, right = plot.new_axes(columns=2)
     target = Gaussian(min(max(dims), _LARGEST_PICTURED))
-    plot.efficiency([curve(kernel, target, seed=seed) for kernel in KERNELS], ax=left)
+    plot.efficiency([curve(kernel, target, steps=96, seed=seed) for kernel in KERNELS], ax=left)
     plot.cost(studies, ax=right, path=folder / "scaling.png")
 
     limit, d = theory.random_walk(), target.dimension

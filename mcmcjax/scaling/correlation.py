@@ -8,7 +8,7 @@ import numpy as np
 from mcmcjax.core.arguments import whole_number
 from mcmcjax.core.arrays import PyTree
 from mcmcjax.scaling.experiment import Experiment, checked_effort, entropy, limit_on
-from mcmcjax.scaling.result import Result, kernel_name, table, with_margin
+from mcmcjax.scaling.result import Result, kernel_name, rounded, table, with_margin
 from mcmcjax.scaling.sweep import Block, sweep
 from mcmcjax.scaling.theory import DiffusionLimit
 
@@ -33,14 +33,14 @@ class Autocorrelation(Result):
     seed: int
 
     def __repr__(self) -> str:
-        columns = {
-            "lag": map(str, self.lags),
-            "correlation": map(with_margin, self.correlation, 1.96 * self.error),
-        }
+        columns = [
+            ["lag", *map(str, self.lags)],
+            ["correlation", *map(with_margin, self.correlation, 1.96 * self.error)],
+        ]
         if self.predicted is not None:
-            columns["diffusion"] = map("{:.4f}".format, self.predicted)
+            columns.append(["diffusion", *map(rounded, self.predicted)])
         title = f"{self.kernel} in {self.dimension} dimensions, accepting {self.acceptance:.1%}"
-        return f"{title}\n{table(list(columns), list(zip(*columns.values(), strict=True)))}"
+        return f"{title}\n{table(columns)}"
 
 
 def autocorrelation(

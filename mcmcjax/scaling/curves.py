@@ -6,17 +6,16 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.interpolate import PchipInterpolator
-from scipy.optimize import brentq
 
 from mcmcjax.core.arguments import check_between
 from mcmcjax.core.arrays import PyTree
 from mcmcjax.scaling.experiment import Experiment, checked_effort, entropy, limit_on
 from mcmcjax.scaling.measurement import Estimate, Measurement, measure
-from mcmcjax.scaling.peak import Optimum, fit_peak
-from mcmcjax.scaling.result import Result, kernel_name, table, with_margin
+from mcmcjax.scaling.peak import Optimum, fit_peak, straightened, unstraightened
+from mcmcjax.scaling.result import Result, kernel_name, rounded, table, with_margin
 from mcmcjax.scaling.search import search
 
-_CHAINS, _PROPOSALS = 256, 8192
+_CHAINS, _PROPOSALS, _PILOT_PROPOSALS = 256, 8192, 1024
 _RATES = np.linspace(0.95, 0.05, 13)
 # By default, chains judged by their means run for this many correlation times.
 _CORRELATION_TIMES = 25
@@ -34,7 +33,8 @@ class Placement(NamedTuple):
     def __str__(self) -> str:
         return (
             f"Step size {self.step_size:.3g} accepts {self.acceptance:.1%}, and an independent "
-            f"draw takes {self.steps_per_draw:,.1f} steps: {self.price:.2f} times the least cost."
+            f"draw takes {rounded(self.steps_per_draw)} steps: "
+            f"{self.price:.2f} times the least cost."
         )
 
 
@@ -64,18 +64,31 @@ class Curve(Result):
 
     @classmethod
     def of(
-        cls, experiment: Experiment, measured: Measurement, optimum: Optimum | None, **more: Any
+        cls,
+        experiment: Experiment,
+        measured: Measurement,
+        optimum: Optimum | None,
+        limit: Any,
+        steps: int,
+        seed: int,
     ) -> Self:
+        acceptance = Estimate.jackknife(measured.acceptance)
+        efficiency = Estimate.jackknife(measured.efficiency)
         return cls(
-            kernel_name(experiment.kernel),
-            experiment.dimension,
-            measured.step_sizes,
-            *Estimate.jackknife(measured.acceptance)[:2],
-            *Estimate.jackknife(measured.efficiency)[:2],
-            measured.gradients_per_step[0],
-            optimum,
+            kernel=kernel_name(experiment.kernel),
+            dimension=experiment.dimension,
+            step_sizes=measured.step_sizes,
+            acceptance=acceptance.value,
+            acceptance_error=acceptance.error,
+            efficiency=efficiency.value,
+            efficiency_error=efficiency.error,
+            gradients_per_step=measured.gradients_per_step[0],
+            optimum=optimum,
+            limit=limit,
+            kernel_step_size=experiment.step_size,
             chains=experiment.chains,
-            **more,
+            steps=steps,
+            seed=seed,
         )
 
     @property
@@ -104,47 +117,43 @@ class Curve(Result):
         if (step_size is None) == (acceptance is None):
             raise TypeError("Give either step_size or acceptance.")
         moving = self.efficiency > 0
-        columns = self.step_sizes, self.acceptance, self.efficiency, self.gradients_per_step
-        points = np.log(np.stack(columns, axis=1)[moving])
-        name, column = ("step_size", 0) if acceptance is None else ("acceptance", 1)
-        value = step_size if acceptance is None else acceptance
-        check_between(name, value, 0, np.inf)
-        low, high = points[:, column].min(initial=np.inf), points[:, column].max(initial=-np.inf)
-        if not low <= np.log(float(value)) <= high:
-            raise ValueError(
-                f"{name}={value} is outside the curve, which spans {np.exp(low):.3g} to "
-                f"{np.exp(high):.3g}. Pass step_sizes that reach it."
-            )
+        sizes, rates = self.step_sizes[moving], self.acceptance[moving]
+        if step_size is None:
+            _check_spanned("acceptance", acceptance, rates)
+            steady = straightened(np.minimum.accumulate(rates))
+            step_size = np.exp(np.interp(straightened(acceptance), steady, np.log(sizes)))
+        else:
+            _check_spanned("step_size", step_size, sizes)
+        # Against log σ, these three are close to straight lines.
+        gain, gradients = self.efficiency[moving] / rates, self.gradients_per_step[moving]
+        points = np.stack([straightened(rates), np.log(gain), np.log(gradients)], axis=1)
         point = points[0]
         if len(points) > 1:
-            along, wanted = PchipInterpolator(points[:, 0], points), np.log(float(value))
-            ends = points[[points[:, column].argmin(), points[:, column].argmax()], 0]
-            wanted = np.clip(wanted, *along(ends)[:, column])
-            point = along(brentq(lambda x: along(x)[column] - wanted, *ends))
-        size, rate, efficiency, gradients = np.exp(point).tolist()
-        price = max(self.best_efficiency / efficiency, 1.0)
-        return Placement(size, rate, 1 / (efficiency * gradients), 1 / efficiency, price)
+            point = PchipInterpolator(np.log(sizes), points)(np.log(float(step_size)))
+        rate = float(unstraightened(point[0]))
+        cost = math.exp(-point[1]) / rate
+        price = max(self.best_efficiency * cost, 1.0)
+        return Placement(float(step_size), rate, cost / math.exp(point[2]), cost, price)
 
     def __repr__(self) -> str:
         with np.errstate(all="ignore"):
-            relative = 1.96 * self.efficiency_error / self.efficiency
-            rows = [
-                [
-                    f"{self.step_sizes[i]:.4g}",
-                    with_margin(self.acceptance[i], 1.96 * self.acceptance_error[i]),
-                    with_margin(steps, steps * relative[i]),
-                    f"{self.gradients_per_step[i]:.4g}",
-                    with_margin(round(self.best_efficiency / self.efficiency[i], 2), 0),
-                ]
-                for i, steps in enumerate(self.steps_per_draw)
-            ]
+            margins = 1.96 * self.steps_per_draw * self.efficiency_error / self.efficiency
+            prices = self.best_efficiency / self.efficiency
+        columns = [
+            ["step size", *map(rounded, self.step_sizes)],
+            ["acceptance", *map(with_margin, self.acceptance, 1.96 * self.acceptance_error)],
+            ["steps/draw", *map(with_margin, self.steps_per_draw, margins)],
+            ["gradients/step", *map(rounded, self.gradients_per_step)],
+            ["price", *map(rounded, prices.round(2))],
+        ]
         lines = [
             f"{self.kernel} in {self.dimension} dimensions, with 95% intervals",
-            table(["step size", "acceptance", "steps/draw", "gradients/step", "price"], rows),
+            table(columns),
         ]
-        if self.optimum is not None:
-            size, rate, *_ = (with_margin(e.value, e.high - e.value) for e in self.optimum)
-            lines.append(f"The best step size is {size}, which accepts {rate}.")
+        if (best := self.optimum) is not None:
+            lines.append(
+                f"The best step size is {best.step_size}, which accepts {best.acceptance}."
+            )
         if self.run is not None:
             lines.append(f"As given: {self.run}")
         return "\n".join(lines)
@@ -175,20 +184,13 @@ def curve(
     experiment = Experiment.of(kernel, target, starts, chains, seed, _CHAINS)
     kernel, ensemble, own = experiment.kernel, experiment.ensemble, experiment.step_size
     if grid is None:
-        grid = search(kernel, ensemble, own or 1.0, experiment.seed()).at_rates(_RATES)
+        pilot = search(kernel, ensemble, own or 1.0, _PILOT_PROPOSALS, experiment.seed())
+        grid = pilot.at_rates(_RATES)
         if own is not None:
             grid = np.union1d(grid[~np.isclose(grid, own, rtol=1e-3, atol=0)], [own])
     steps = steps or enough_steps(experiment, grid, efficiency, _PROPOSALS)
     measured = measure(kernel, ensemble, grid, steps, experiment.seed(), efficiency)
-    return Curve.of(
-        experiment,
-        measured,
-        fit_peak(measured),
-        limit=limit_on(kernel, target),
-        kernel_step_size=own,
-        steps=steps,
-        seed=seed,
-    )
+    return Curve.of(experiment, measured, fit_peak(measured), limit_on(kernel, target), steps, seed)
 
 
 def enough_steps(experiment: Experiment, grid: np.ndarray, efficiency: str, proposals: int) -> int:
@@ -201,6 +203,17 @@ def enough_steps(experiment: Experiment, grid: np.ndarray, efficiency: str, prop
     draws = pilot.draws_per_step[0]
     slowest = draws[draws >= draws.max() / 100].min()
     return max(steps, math.ceil(_CORRELATION_TIMES / slowest)) if slowest > 0 else steps
+
+
+def _check_spanned(name: str, value: Any, measured: np.ndarray) -> None:
+    check_between(name, value, 0, np.inf)
+    if not measured.size:
+        raise ValueError("The chains moved at none of the step sizes on this curve.")
+    if not measured.min() <= value <= measured.max():
+        raise ValueError(
+            f"{name}={value} is outside the curve, which spans {measured.min():.3g} to "
+            f"{measured.max():.3g}. Pass step_sizes that reach it."
+        )
 
 
 def _checked_grid(step_sizes: Any) -> np.ndarray:

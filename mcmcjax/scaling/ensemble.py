@@ -18,12 +18,12 @@ _TOLERATED_ROUND_OFF = 0.01
 
 
 class Ensemble(NamedTuple):
-    """`starts` has axes (chain, coordinate), and `variance` is summed over the coordinates."""
+    """`starts` has axes (chain, coordinate), and `variance` an entry for each coordinate."""
 
     target: Target
     layout: Layout
     starts: np.ndarray
-    variance: float
+    variance: np.ndarray
     dtype: np.dtype
 
     @classmethod
@@ -46,8 +46,8 @@ class Ensemble(NamedTuple):
     @classmethod
     def drawn(cls, density: Any, chains: int, generator: np.random.Generator) -> Self:
         """From the target's own exact draws."""
+        key = jax.random.wrap_key_data(jax.device_put(seed_words(generator)), impl="threefry2x32")
         with jax.enable_x64(True):
-            key = jax.random.wrap_key_data(seed_words(generator), impl="threefry2x32")
             starts = jax.device_get(density.sample(key, chains))
         return cls.at(density, starts)
 
@@ -57,18 +57,15 @@ def seed_words(generator: np.random.Generator) -> np.ndarray:
     return generator.integers(2**32, size=2, dtype=np.uint32)
 
 
-def _variance(density: Any, starts: np.ndarray) -> float:
-    known = getattr(density, "variance", None)
-    if known is None or callable(known):
-        total = starts.var(0, ddof=1).sum()
-    else:
-        total = np.broadcast_to(known, starts.shape[1:]).sum()
-    if not np.isfinite(total):
-        # Heavy tails have no variance. That of a normal with the same quartiles stands in.
-        total = iqr(starts, scale="normal") ** 2 * starts.shape[1]
-    if not (total > 0 and np.ptp(starts, axis=0).any()):
+def _variance(density: Any, starts: np.ndarray) -> np.ndarray:
+    if not np.ptp(starts, axis=0).any():
         raise ValueError("The starts are all one point. They must be draws from the target.")
-    return float(total)
+    known = getattr(density, "variance", None)
+    variance = starts.var(0, ddof=1) if known is None or callable(known) else known
+    if not np.isfinite(variance).all():
+        # Heavy tails have no variance. That of a normal with the same quartiles stands in.
+        variance = iqr(starts, scale="normal") ** 2
+    return np.broadcast_to(variance, starts.shape[1:])
 
 
 def _precision(target: Target, layout: Layout, starts: np.ndarray) -> np.dtype:

@@ -16,7 +16,7 @@ from mcmcjax.core.target import Target
 from mcmcjax.driver.pure import run
 from mcmcjax.sampling.fit import Fit
 from mcmcjax.sampling.model import working_precision
-from mcmcjax.sampling.settings import _checked_seed
+from mcmcjax.sampling.settings import checked_seed
 from mcmcjax.scaling import theory
 from mcmcjax.scaling.ensemble import LEAST_CHAINS, Ensemble, seed_words
 from mcmcjax.scaling.measurement import EFFICIENCIES
@@ -42,6 +42,8 @@ class Experiment(NamedTuple):
         """`usual` is the number of chains to aim for, if the caller named none."""
         if isinstance(kernel, Fit) and target is None:
             kernel, target = kernel.kernel, kernel
+        if isinstance(target, Fit) and target.target is None:
+            raise ValueError("A fit that was loaded or unpickled has no log density to run on.")
         check_sweepable(kernel)
         generator = np.random.default_rng(seed)
         if starts is not None:
@@ -85,7 +87,7 @@ class Experiment(NamedTuple):
 
 def entropy(seed: Any) -> int:
     """An int, a JAX key or None, as an int that repeats the run."""
-    seed = _checked_seed(seed)
+    seed = checked_seed(seed)
     return seed if isinstance(seed, int) else int.from_bytes(np.asarray(seed_of(seed)).tobytes())
 
 

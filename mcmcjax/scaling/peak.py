@@ -1,10 +1,10 @@
 """The most efficient step size, by a fit through the measurements around it.
 
 The top of a curve is too flat to read off a grid. In every limit law, both log(−Φ⁻¹(a/2)) and
-log(efficiency/a) are linear in log σ, so a parabola in each leaves almost no bias.
+log(efficiency/a) are linear in log σ, so a cubic in each leaves almost no bias, even at d = 1.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.polynomial import Polynomial
@@ -15,7 +15,8 @@ from mcmcjax.scaling.measurement import Estimate, Measurement
 
 # The fit takes the step sizes that reach this share of the best efficiency.
 NEAR_PEAK = 0.8
-_LEAST_POINTS = 4
+_DEGREE = 3
+_LEAST_POINTS = _DEGREE + 1
 
 
 class Optimum(NamedTuple):
@@ -30,6 +31,11 @@ class Optimum(NamedTuple):
 def straightened(acceptance: np.ndarray) -> np.ndarray:
     """log(−Φ⁻¹(a/2))."""
     return np.log(-ndtri(np.clip(acceptance, 1e-9, 1 - 1e-6) / 2))
+
+
+def unstraightened(straight: Any) -> np.ndarray:
+    """The acceptance rate again."""
+    return 2 * ndtr(-np.exp(straight))
 
 
 def first_peak(efficiency: np.ndarray) -> int:
@@ -52,7 +58,10 @@ def near_peak(efficiency: np.ndarray) -> slice:
 
 
 def fit_peak(measured: Measurement, everywhere: bool = False) -> Optimum | None:
-    """The optimum, or None if the step sizes do not surround it. They must be in rising order."""
+    """The optimum, or None if the rising step sizes do not surround it.
+
+    everywhere: fit all the step sizes, because they were chosen to lie near the peak.
+    """
     usable = np.all((measured.efficiency > 0) & (measured.acceptance > 0), axis=0)
     efficiency = np.where(usable, measured.efficiency[0], 0.0)
     chosen = np.arange(len(usable))
@@ -74,12 +83,12 @@ def _peak(
     x: np.ndarray, acceptance: np.ndarray, draws: np.ndarray, gradients: np.ndarray
 ) -> tuple[float, float, float, float]:
     straight, gain, log_gradients = (
-        Polynomial.fit(x, y, 2)
+        Polynomial.fit(x, y, _DEGREE)
         for y in (straightened(acceptance), np.log(draws / acceptance), np.log(gradients))
     )
 
     def rate(x: float) -> float:
-        return 2 * ndtr(-np.exp(straight(x)))
+        return float(unstraightened(straight(x)))
 
     best = minimize_scalar(
         lambda x: -rate(x) * np.exp(gain(x) - log_gradients(x)),

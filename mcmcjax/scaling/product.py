@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from mcmcjax.core.arrays import Array
-from mcmcjax.scaling.density import Density
+from mcmcjax.scaling.marginal import Marginal
 from mcmcjax.targets import Gaussian, ProductTarget
 
 
@@ -20,7 +20,7 @@ class Product:
     """
 
     def __init__(self, log_f: Callable[[Array], Any]) -> None:
-        self.density = Density(log_f)
+        self.density = Marginal(log_f)
 
     def __call__(self, dimension: int) -> "Copies":
         return Copies(dimension, self.density)
@@ -29,7 +29,7 @@ class Product:
 class Copies(ProductTarget):
     """Independent coordinates that each follow `density`."""
 
-    density: Density
+    density: Marginal
 
     def terms(self, x: Array) -> Array:
         return jax.vmap(self.density)(x) - self.density.mean_of(self.density.log_values)
@@ -46,18 +46,20 @@ class Copies(ProductTarget):
         return np.full(self.dimension, self.density.variance)
 
 
-def density_of(f: Any) -> Density:
+def marginal_of(f: Any) -> Marginal:
     """The density behind a `log_f`, a `Product` or a product target. None is the Gaussian."""
-    if isinstance(f, Density | Product | Copies):
-        return getattr(f, "density", f)
+    if isinstance(f, Marginal):
+        return f
+    if isinstance(f, Product | Copies):
+        return f.density
     if f is None or (isinstance(f, type) and issubclass(f, ProductTarget)):
         f = (f or Gaussian)(1)
     if not isinstance(f, ProductTarget):
-        return Density(f)
+        return Marginal(f)
     settings, structure = jax.tree.flatten(f.replace(dimension=1))
     return _tabulated(structure, tuple(map(float, settings)))
 
 
 @functools.lru_cache(maxsize=16)
-def _tabulated(structure: Any, settings: tuple[float, ...]) -> Density:
-    return Density(structure.unflatten(settings).terms)
+def _tabulated(structure: Any, settings: tuple[float, ...]) -> Marginal:
+    return Marginal(structure.unflatten(settings).terms)

@@ -1,6 +1,7 @@
 """What every result shares: a table for the eye, and JSON for the record."""
 
 import dataclasses
+import itertools
 import json
 import math
 import os
@@ -15,7 +16,7 @@ from mcmcjax.scaling.theory import Limit
 
 
 class Result:
-    """The base of the dataclasses that `study`, `curve` and `autocorrelation` return."""
+    """The base of the dataclasses that this package returns."""
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain lists and numbers. What is not finite becomes None."""
@@ -33,22 +34,28 @@ def kernel_name(kernel: Kernel) -> str:
     return type(kernel).__name__ + ("" if order == 2 else f"(order={order})")
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Columns of text, aligned to the right."""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in (header, *rows))
+def table(columns: Sequence[Sequence[str]]) -> str:
+    """Columns of text, each led by its heading, aligned to the right."""
+    widths = [max(map(len, column)) for column in columns]
+    rows = itertools.zip_longest(*columns, fillvalue="")
+    return "\n".join("  ".join(map(str.rjust, row, widths)).rstrip() for row in rows)
+
+
+def rounded(value: float) -> str:
+    """Four digits, or the whole number if that has more."""
+    if not math.isfinite(value):
+        return "-"
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 def with_margin(value: float, margin: float) -> str:
     """value ± margin, to the margin's second digit."""
-    if not math.isfinite(value):
-        return "-"
     if not 1e-9 * abs(value) < margin < math.inf:
-        return f"{value:.4g}"
+        return rounded(value)
     places = 1 - math.floor(math.log10(margin))
     if places > 8:
         return f"{value:.3e} ± {margin:.1e}"
-    return " ± ".join(f"{round(v, places):.{max(places, 0)}f}" for v in (value, margin))
+    return " ± ".join(f"{round(v, places):,.{max(places, 0)}f}" for v in (value, margin))
 
 
 def _plain(value: Any) -> Any:
@@ -56,7 +63,7 @@ def _plain(value: Any) -> Any:
         return value.to_dict()
     if isinstance(value, Limit):
         names = "name", "roughness", "optimal_ell", "optimal_acceptance", "exponent"
-        value = {name: getattr(value, name) for name in (*names, "step_size_exponent")}
+        value = {name: getattr(value, name) for name in names}
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):

@@ -10,7 +10,7 @@ from mcmcjax.scaling.measurement import measure
 from mcmcjax.scaling.peak import NEAR_PEAK, first_peak, near_peak, straightened
 
 POINTS = 6
-_PILOT_CHAINS, _PILOT_PROPOSALS = 32, 512
+_PILOT_CHAINS = 32
 _MOST_ROUNDS = 20
 _STRIDE = 0.5
 _WIDEST = np.log(4)
@@ -58,9 +58,14 @@ class Pilot(NamedTuple):
         return np.unique(np.exp(np.interp(wanted, y, x) + beyond / slope))
 
 
-def search(kernel: Kernel, ensemble: Ensemble, guess: float, seed: np.ndarray) -> Pilot:
-    """Widen the range until it holds the peak, then narrow it until the peak is resolved."""
-    steps = _PILOT_PROPOSALS // min(_PILOT_CHAINS, len(ensemble.starts))
+def search(
+    kernel: Kernel, ensemble: Ensemble, guess: float, proposals: int, seed: np.ndarray
+) -> Pilot:
+    """Widen the range until it holds the peak, then narrow it until the peak is resolved.
+
+    Each step size that is tried gets about this many `proposals`.
+    """
+    steps = proposals // min(_PILOT_CHAINS, len(ensemble.starts))
     x: np.ndarray | None = np.log(guess) + _STRIDE * (np.arange(POINTS) - (POINTS - 1) / 2)
     table = np.empty((4, 0))
     for _ in range(_MOST_ROUNDS):

@@ -13,27 +13,27 @@ from mcmcjax.sampling.progress import is_watched
 from mcmcjax.scaling.curves import Curve, enough_steps
 from mcmcjax.scaling.ensemble import LEAST_CHAINS
 from mcmcjax.scaling.experiment import Experiment, check_size, checked_effort, entropy, limit_on
-from mcmcjax.scaling.measurement import Estimate, Measurement, measure
+from mcmcjax.scaling.measurement import MOST_FOLDS, Estimate, Measurement, measure
 from mcmcjax.scaling.peak import Optimum, fit_peak
-from mcmcjax.scaling.result import Result, kernel_name, table, with_margin
+from mcmcjax.scaling.result import Result, kernel_name, rounded, table, with_margin
 from mcmcjax.scaling.search import search
 from mcmcjax.scaling.sweep import check_sweepable
 from mcmcjax.targets import Gaussian
 
 DIMENSIONS = (64, 256, 1024, 4096, 16384)
 _STEPS = 256
-_ATTEMPTS = 4
-# For each dimension, its name in an `Optimum`; and each exponent, with what it is fitted to.
-_OPTIMA = {
-    "optimal_step_size": "step_size",
+_ATTEMPTS, _WIDENING = 4, 1.5
+# The figures of an `Optimum`, in its order: their names in a `Study`, and their headings.
+_FIGURES = {
+    "optimal_step_size": "step size",
     "optimal_acceptance": "acceptance",
-    "steps_per_draw": "steps_per_draw",
-    "gradients_per_draw": "gradients_per_draw",
+    "steps_per_draw": "steps/draw",
+    "gradients_per_draw": "gradients/draw",
 }
-_EXPONENTS = {
-    "step_size_exponent": "optimal_step_size",
-    "steps_exponent": "steps_per_draw",
-    "exponent": "gradients_per_draw",
+_EXPONENT_OF = {
+    "optimal_step_size": "step_size_exponent",
+    "steps_per_draw": "steps_exponent",
+    "gradients_per_draw": "exponent",
 }
 
 
@@ -57,32 +57,22 @@ class Study(Result):
     exponent: float
     intervals: dict[str, np.ndarray]
     errors: dict[str, np.ndarray]
-    predictions: dict[str, np.ndarray]
+    predictions: dict[str, Any]
     limit: Any
     curves: list[Curve]
     seed: int
 
     def __repr__(self) -> str:
-        def cells(name: str | None, index: Any = ()) -> list[str]:
-            if name is None:
-                return [""] * (1 + bool(self.predictions))
-            low, high = self.intervals[name][index]
-            measured = with_margin((low + high) / 2, (high - low) / 2)
-            if not self.predictions:
-                return [measured]
-            return [measured, with_margin(float(f"{self.predictions[name][index]:.4g}"), 0)]
-
-        titles = "step size", "acceptance", "steps/draw", "gradients/draw"
-        header = [c for title in titles for c in (title, "limit")[: 1 + bool(self.predictions)]]
-        rows = [
-            [str(d), *(cell for name in _OPTIMA for cell in cells(name, index))]
-            for index, d in enumerate(self.dims)
-        ]
-        if len(self.dims) > 1:
-            names = "step_size_exponent", None, "steps_exponent", "exponent"
-            rows.append(["exponent", *(cell for name in names for cell in cells(name))])
-        title = f"{self.kernel} at its best step size, with 95% intervals"
-        return f"{title}\n{table(['d', *header], rows)}"
+        exponents = _EXPONENT_OF if len(self.dims) > 1 else {}
+        columns = [["d", *map(rounded, self.dims), *["exponent"] * bool(exponents)]]
+        for figure, heading in _FIGURES.items():
+            names = [figure, exponents[figure]] if figure in exponents else [figure]
+            low, high = np.vstack([self.intervals[name] for name in names]).T
+            columns.append([heading, *map(with_margin, (high + low) / 2, (high - low) / 2)])
+            if self.predictions:
+                predicted = np.hstack([self.predictions[name] for name in names])
+                columns.append(["limit", *map(rounded, predicted)])
+        return f"{self.kernel} at its best step size, with 95% intervals\n{table(columns)}"
 
 
 def study(
@@ -101,36 +91,41 @@ def study(
     target: maps d to a log density with `.sample(key, n)`, as `Product(log_f)` and the classes
         in `mcmcjax.targets` do.
     efficiency: as for `curve`.
-    chains, steps: the effort at each step size. By default, acceptance has an error near 0.003.
+    chains, steps: the effort at each step size. By default, acceptance has an error near 0.004.
     """
     check_sweepable(kernel)
     chains, steps = checked_effort(chains, steps, efficiency)
     dimensions, seed = checked_dimensions(dims, chains), entropy(seed)
     members = [_member(target, d) for d in dimensions]
-    curves, guess = [], None
-    hidden = not (is_watched() if progress is None else progress)
-    # The work is in proportion to the dimension, so that is what the bar counts.
-    shown = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
-    with tqdm(total=sum(dimensions), leave=False, disable=hidden, bar_format=shown) as bar:
+    curves: list[Curve] = []
+    with _progress_bar(sum(dimensions), progress) as bar:
         for d, member in zip(dimensions, members, strict=True):
             bar.set_description_str(f"{kernel_name(kernel)}, d = {d}")
+            # Small dimensions are cheap, so they get more.
             proposals = int(np.clip(2**24 // d, 2**14, 2**17))
             experiment = Experiment.of(kernel, member, None, chains, [seed, d], proposals // _STEPS)
-            guess = guess or experiment.step_size or 1.0
-            grid = search(kernel, experiment.ensemble, guess, experiment.seed()).around_peak()
+            guess = np.median(curves[-1].step_sizes) if curves else experiment.step_size or 1.0
+            pilot = search(kernel, experiment.ensemble, guess, proposals // 32, experiment.seed())
+            grid = pilot.around_peak()
             length = steps or enough_steps(experiment, grid, efficiency, proposals)
             measured, optimum = _optimise(experiment, grid, length, efficiency)
-            more = {"limit": limit_on(kernel, member), "steps": length, "seed": seed}
-            curves.append(Curve.of(experiment, measured, optimum, kernel_step_size=None, **more))
-            guess = float(optimum.step_size.value)
+            limit = limit_on(kernel, member)
+            curves.append(Curve.of(experiment, measured, optimum, limit, length, seed))
             bar.update(d)
     return _summary(np.array(dimensions), curves)
+
+
+def _progress_bar(coordinates: int, progress: bool | None) -> tqdm:
+    """The work is in proportion to the dimension, so that is what the bar counts."""
+    shown = is_watched() if progress is None else progress
+    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
+    return tqdm(total=coordinates, leave=False, disable=not shown, bar_format=layout)
 
 
 def _optimise(
     experiment: Experiment, grid: np.ndarray, steps: int, efficiency: str
 ) -> tuple[Measurement, Optimum]:
-    """Measure the top of the curve, and move the grid if the pilot missed its middle."""
+    """Measure the top of the curve, and move and widen the grid if the pilot missed it."""
     kernel, ensemble, seed = experiment.kernel, experiment.ensemble, experiment.seed()
     for _ in range(_ATTEMPTS):
         measured = measure(kernel, ensemble, grid, steps, seed, efficiency)
@@ -139,46 +134,43 @@ def _optimise(
             return measured, optimum
         if np.isnan(measured.efficiency[0]).sum() > len(grid) / 3:
             break
-        grid = grid * grid[np.nanargmax(measured.efficiency[0])] / np.sqrt(grid[0] * grid[-1])
+        best = grid[np.nanargmax(measured.efficiency[0])]
+        grid = best * (grid / np.sqrt(grid[0] * grid[-1])) ** _WIDENING
     raise ValueError(
-        f"At d = {experiment.dimension}, {experiment.chains} chains of {steps} steps are too few to "
-        "locate the best step size. Raise chains or steps."
+        f"At d = {experiment.dimension}, {experiment.chains} chains of {steps} steps are too few "
+        "to locate the best step size. Raise chains or steps."
     )
 
 
 def _summary(dims: np.ndarray, curves: list[Curve]) -> Study:
-    estimates = {
-        name: Estimate(*np.transpose([getattr(curve.optimum, field) for curve in curves]))
-        for name, field in _OPTIMA.items()
-    }
-    predictions = {}
-    if all(curve.limit for curve in curves):
-        rows = [_predicted(curve.limit, curve.dimension) for curve in curves]
-        predictions = dict(zip(_OPTIMA, np.transpose(rows), strict=True))
-    freedom = min(curve.chains for curve in curves) - 1
-    for name, fitted in _EXPONENTS.items():
-        estimates[name] = _power_law(dims, estimates[fitted], freedom)
-        if predictions:
-            limit = Estimate(*[predictions[fitted]] * 4)
-            predictions[name] = _power_law(dims, limit, freedom).value.round(12) + 0
+    by_figure = np.array([curve.optimum for curve in curves]).transpose(1, 2, 0)
+    estimates = {name: Estimate(*rows) for name, rows in zip(_FIGURES, by_figure, strict=True)}
+    freedom = min(MOST_FOLDS, *(curve.chains for curve in curves)) - 1
+    for figure, name in _EXPONENT_OF.items():
+        estimates[name] = _power_law(dims, estimates[figure], freedom)
+    values: dict[str, Any] = {name: estimate.value for name, estimate in estimates.items()}
     return Study(
         kernel=curves[0].kernel,
         dims=dims,
-        **{name: e.value if name in _OPTIMA else float(e.value) for name, e in estimates.items()},
+        **values,
         intervals={name: np.stack([e.low, e.high], axis=-1) for name, e in estimates.items()},
         errors={name: e.error for name, e in estimates.items()},
-        predictions=predictions,
+        predictions=_predictions(curves) if all(curve.limit for curve in curves) else {},
         limit=curves[-1].limit,
         curves=curves,
         seed=curves[0].seed,
     )
 
 
-def _predicted(limit: Any, dimension: int) -> list[float]:
-    ell = limit.optimal_ell
-    steps = limit.steps_per_draw(ell, dimension)
-    gradients = steps * limit.gradients_per_step(ell, dimension)
-    return [limit.step_size(ell, dimension), limit.optimal_acceptance, steps, gradients]
+def _predictions(curves: list[Curve]) -> dict[str, Any]:
+    rows = []
+    for curve in curves:
+        limit, d, ell = curve.limit, curve.dimension, curve.limit.optimal_ell
+        steps = limit.steps_per_draw(ell, d)
+        gradients = steps * limit.gradients_per_step(ell, d)
+        rows.append([limit.step_size(ell, d), limit.optimal_acceptance, steps, gradients])
+    figures = dict(zip(_FIGURES, np.transpose(rows), strict=True))
+    return figures | {name: getattr(limit, name) for name in _EXPONENT_OF.values()}
 
 
 def _power_law(dims: np.ndarray, figure: Estimate, degrees_of_freedom: int) -> Estimate:

@@ -5,7 +5,9 @@ curve is smooth. An accelerator takes the whole batch at once. A CPU takes it in
 that fit its cache, one group to a core; the grouping does not change the random numbers.
 """
 
+import dataclasses
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +16,10 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from mcmcjax.core.arrays import Array, cast_floats, like
-from mcmcjax.core.kernel import Kernel, check_kernel
+from mcmcjax.core.kernel import Kernel, check_kernel, evaluations
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.noise import Noise
 from mcmcjax.core.precision import platform
@@ -28,8 +31,8 @@ T = TypeVar("T")
 
 # Totals stay accurate in float32 for this many steps. The host adds blocks up in float64.
 _LONGEST_BLOCK = 4096
-_CPU_GROUP_NUMBERS, _CPU_GROUP_CHAINS = 2**14, 64
-_ACCELERATOR_NUMBERS = 2**27
+# How many coordinates move in one operation.
+_CPU_NUMBERS, _ACCELERATOR_NUMBERS = 2**14, 2**27
 
 
 class Totals(NamedTuple):
@@ -46,14 +49,14 @@ class Block(NamedTuple):
     """Where a group of chains started and now stands, flat, and its totals so far."""
 
     starts: np.ndarray
-    positions: np.ndarray
+    positions: Array
     totals: Totals
 
 
 def check_sweepable(kernel: Any) -> None:
     """Refuse a kernel that has no step size to vary."""
     check_kernel(kernel)
-    if "step_size" not in {field.name for field in kernel._fields()}:
+    if "step_size" not in {field.name for field in dataclasses.fields(kernel)}:
         raise TypeError(f"{type(kernel).__name__} needs a field named step_size to be studied.")
 
 
@@ -75,11 +78,7 @@ def sweep(
     """
     chains, dimension = ensemble.starts.shape
     on_cpu = platform() == "cpu"
-    if on_cpu:
-        room = min(_CPU_GROUP_NUMBERS // dimension, _CPU_GROUP_CHAINS * (8 if chains > 1024 else 1))
-    else:
-        room = _ACCELERATOR_NUMBERS // (dimension * len(step_sizes))
-    size = -(-chains // -(-chains // max(room, 1)))
+    size = _group_size(chains, dimension, len(step_sizes), on_cpu)
     kernel, step_sizes = kernel.replace(step_size=1.0), step_sizes.astype(ensemble.dtype)
 
     def run_group(first: int) -> list[T]:
@@ -92,6 +91,16 @@ def sweep(
     with ThreadPoolExecutor(os.cpu_count() if on_cpu else 1) as pool:
         groups = list(pool.map(run_group, range(0, min(least_chains or chains, chains), size)))
     return jax.tree.map(lambda *parts: np.concatenate(parts, axis=1)[:, :chains], *groups)
+
+
+def _group_size(chains: int, dimension: int, step_sizes: int, on_cpu: bool) -> int:
+    """The chains in each of some nearly equal groups."""
+    if on_cpu:
+        # Several groups keep every core busy, and let a pilot run just one of them.
+        room = min(_CPU_NUMBERS // dimension, max(chains // 8, 32))
+    else:
+        room = _ACCELERATOR_NUMBERS // (dimension * step_sizes)
+    return math.ceil(chains / math.ceil(chains / max(room, 1)))
 
 
 def _blocks(
@@ -107,7 +116,8 @@ def _blocks(
     starts = ensemble.starts[chains % len(ensemble.starts)].astype(ensemble.dtype)
     fixed = kernel, ensemble.target, ensemble.layout, step_sizes
     states, origin = _initial_states(*fixed, starts), starts if offsets else None
-    totals, clock = None, 0
+    totals: Any = None
+    clock = 0
     for stop in stops:
         while clock < stop:
             end = min(stop, clock + _LONGEST_BLOCK)
@@ -141,31 +151,38 @@ def _advance(
     span: tuple[Array, Array],
     at_once: bool,
 ) -> tuple[Any, Totals]:
-    def transition(clock: Array, step_size: Array, states: Any, totals: Totals) -> Any:
-        noise = Noise(seed, clock)
+    def transition(clock: Array, step_size: Array, row: tuple[Any, Totals]) -> Any:
+        (states, totals), noise = row, Noise(seed, clock)
         shared = kernel.replace(step_size=step_size).share(noise.shared_uniform())
 
         def move(chain: Array, state: Any, origin: Array | None) -> tuple[Any, Totals]:
             moved, info = shared.advance(noise._replace(chain=chain), target, state)
             x = layout.ravel(moved.position)
             jump = ((x - layout.ravel(state.position)) ** 2).sum()
-            gradients = getattr(info, "n_steps", None)
-            return moved, Totals(
-                info.acceptance_rate,
-                jump > 0,
-                jump,
-                1 if gradients is None else gradients,
-                None if origin is None else x - origin,
-            )
+            offset = None if origin is None else x - origin
+            return moved, Totals(info.acceptance_rate, jump > 0, jump, evaluations(info), offset)
 
         moved, added = jax.vmap(move)(chains, states, origin)
-        return like((moved, jax.tree.map(jnp.add, totals, added)), (states, totals))
+        return like((moved, jax.tree.map(jnp.add, totals, added)), row)
 
-    def each_step_size(clock: Array, loop: tuple[Any, Totals]) -> tuple[Any, Totals]:
-        if at_once:
-            return jax.vmap(functools.partial(transition, clock))(step_sizes, *loop)
-        return jax.lax.map(lambda row: transition(clock, *row), (step_sizes, *loop))
+    def each_step_size(clock: Array, rows: tuple[Any, Totals]) -> tuple[Any, Totals]:
+        mapped = jax.vmap if at_once else _in_turn
+        return mapped(functools.partial(transition, clock))(step_sizes, rows)
 
     zeros = jnp.zeros((len(step_sizes), len(chains)), step_sizes.dtype)
     offset = None if origin is None else zeros[..., None] * origin
-    return jax.lax.fori_loop(*span, each_step_size, (states, Totals(*[zeros] * 4, offset)))
+    totals = Totals(zeros, zeros, zeros, zeros, offset)
+    return lax.fori_loop(*span, each_step_size, (states, totals))
+
+
+def _in_turn(update: Callable[[Array, T], T]) -> Callable[[Array, T], T]:
+    """`vmap(update)` as a loop in place. On a CPU, `vmap` would remake the noise for each row."""
+
+    def mapped(step_sizes: Array, rows: T) -> T:
+        def update_row(i: Array, rows: T) -> T:
+            row = update(step_sizes[i], jax.tree.map(lambda leaf: leaf[i], rows))
+            return jax.tree.map(lambda a, b: lax.dynamic_update_index_in_dim(a, b, i, 0), rows, row)
+
+        return lax.fori_loop(0, len(step_sizes), update_row, rows)
+
+    return mapped

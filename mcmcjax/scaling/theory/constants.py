@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mcmcjax.adaptation.trajectory import QUARTER_PERIOD
-from mcmcjax.scaling.product import density_of
+from mcmcjax.scaling.product import marginal_of
 from mcmcjax.scaling.theory.flow import follow
 
 
@@ -29,11 +29,11 @@ def energy_variance(
     log_f: Any = None, trajectory_length: float = QUARTER_PERIOD, order: int = 2
 ) -> float:
     """Σ = lim Var(ΔH)/σ^(2·order) for one coordinate, for HMC (Beskos et al. 2013)."""
-    return follow(density_of(log_f), trajectory_length, order).energy_variance
+    return follow(marginal_of(log_f), trajectory_length, order).energy_variance
 
 
 def _expectation(name: str, log_f: Any, order: int, integrand: Callable[..., np.ndarray]) -> float:
-    density = density_of(log_f)
+    density = marginal_of(log_f)
     derivatives = density.derivatives(order, needed_by=name)
     with np.errstate(all="ignore"):
         value = density.mean_of(integrand(*derivatives))

@@ -6,13 +6,13 @@ import numpy as np
 from scipy.linalg import eigh_tridiagonal
 from scipy.special import ndtri
 
-from mcmcjax.scaling.density import Density
+from mcmcjax.scaling.marginal import Marginal
 
 _SCORE_RANGE, _SCORE_STEP = 6.0, 0.02
 
 
 @functools.lru_cache(maxsize=16)
-def relaxation(density: Density) -> tuple[np.ndarray, np.ndarray]:
+def relaxation(density: Marginal) -> tuple[np.ndarray, np.ndarray]:
     """Rates λ and shares w such that the autocorrelation of U at time t is Σ w·exp(−λt).
 
     The line is cut into bins that exchange mass through the resistance ∫dx/f between them.

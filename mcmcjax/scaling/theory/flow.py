@@ -12,7 +12,7 @@ from mcmcjax.core.arrays import Array
 from mcmcjax.core.preconditioner import Diagonal
 from mcmcjax.kernels.dynamics import INTEGRATORS, Particle
 from mcmcjax.kernels.hmc import HMC
-from mcmcjax.scaling.density import Density
+from mcmcjax.scaling.marginal import Marginal
 
 _MOST_STEPS = 4096
 _TOLERANCE = 5e-3
@@ -25,23 +25,23 @@ class Flow(NamedTuple):
     squared_jump: float
 
 
-def follow(density: Density, trajectory_length: float, order: int) -> Flow:
+def follow(density: Marginal, trajectory_length: float, order: int) -> Flow:
     """Run the kernel's own integrator at ever smaller steps, and extrapolate to σ = 0."""
     checked = HMC(trajectory_length=trajectory_length, order=order)
     return _follow(density, float(checked.trajectory_length), int(order))
 
 
 @functools.lru_cache(maxsize=16)
-def _follow(density: Density, length: float, order: int) -> Flow:
+def _follow(density: Marginal, length: float, order: int) -> Flow:
     slopes, *_, highest = density.derivatives(order + 1, needed_by="Σ")
     with np.errstate(all="ignore"):
         information = density.mean_of(slopes**2)
         bounded = np.isfinite(information + density.mean_of(np.abs(highest)))
     # The trapezoid rule on normal scores converges fast, and reaches far into the tails.
-    scores, momenta = np.meshgrid(np.linspace(-6, 6, 401), np.linspace(-7, 7, 43))
-    weights = np.exp(-(scores**2 + momenta**2) / 2).ravel()
+    scores, momenta = map(np.ravel, np.meshgrid(np.linspace(-6, 6, 401), np.linspace(-7, 7, 43)))
+    weights = np.exp(-(scores**2 + momenta**2) / 2)
     weights /= weights.sum()
-    x, momenta = density.quantile(ndtr(scores.ravel())), momenta.ravel()
+    x = density.quantile(ndtr(scores))
 
     coarse = np.full(2, np.nan)
     steps = math.ceil(8 * length * information**0.5) if bounded else _MOST_STEPS + 1
@@ -64,7 +64,7 @@ def _follow(density: Density, length: float, order: int) -> Flow:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _integrate(
-    density: Density, order: int, x: Array, momenta: Array, length: float, steps: int
+    density: Marginal, order: int, x: Array, momenta: Array, length: float, steps: int
 ) -> tuple[Array, Array]:
     step, _ = INTEGRATORS[order]
     identity = Diagonal(np.ones(()))

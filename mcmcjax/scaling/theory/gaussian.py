@@ -26,7 +26,7 @@ class Exact(NamedTuple):
 
 
 def random_walk(step_size: Any, dimension: int) -> Exact:
-    """a = 2T_d(−ℓ/2) and jump² = 2σ²·T_{d+2}(−(ℓ/2)√(1 + 2/d)), with ℓ = σ√d and T Student's CDF."""
+    """a = 2T_d(−ℓ/2) and jump² = 2σ²·T_{d+2}(−(ℓ/2)√(1 + 2/d)), for ℓ = σ√d and Student's T."""
     sigma, d = _checked(step_size, dimension, np.inf)
     jump = 2 * sigma**2 * stdtr(d + 2, -sigma * (d + 2) ** 0.5 / 2)
     return Exact(sigma, 2 * stdtr(d, -sigma * d**0.5 / 2), jump)

@@ -11,7 +11,7 @@ from mcmcjax.kernels.dynamics import INTEGRATORS
 from mcmcjax.kernels.hmc import HMC
 from mcmcjax.kernels.mala import MALA
 from mcmcjax.kernels.random_walk import RandomWalk
-from mcmcjax.scaling.product import density_of
+from mcmcjax.scaling.product import marginal_of
 from mcmcjax.scaling.theory.constants import barker_constant, fisher_information, langevin_constant
 from mcmcjax.scaling.theory.flow import follow
 from mcmcjax.scaling.theory.limit import DiffusionLimit, Limit, RoundTripLimit, TrajectoryLimit
@@ -19,19 +19,19 @@ from mcmcjax.scaling.theory.limit import DiffusionLimit, Limit, RoundTripLimit, 
 
 def random_walk(log_f: Any = None) -> DiffusionLimit:
     """σ = ℓ·d^(−1/2), a = 2Φ(−ℓ√I/2), speed ℓ²a (Roberts, Gelman and Gilks 1997)."""
-    f = density_of(log_f)
+    f = marginal_of(log_f)
     return DiffusionLimit("random walk", fisher_information(f) ** 0.5, 1, 2, f)
 
 
 def mala(log_f: Any = None) -> DiffusionLimit:
     """σ = ℓ·d^(−1/6), a = 2Φ(−Kℓ³/2), speed ℓ²a (Roberts and Rosenthal 1998)."""
-    f = density_of(log_f)
+    f = marginal_of(log_f)
     return DiffusionLimit("MALA", langevin_constant(f) ** 0.5, 3, 2, f)
 
 
 def barker(log_f: Any = None) -> DiffusionLimit:
     """σ = ℓ·d^(−1/6), a = 2Φ(−θℓ³/2), speed ℓ²a (Vogrinc, Livingstone and Zanella 2023)."""
-    f = density_of(log_f)
+    f = marginal_of(log_f)
     return DiffusionLimit("Barker", barker_constant(f) ** 0.5, 3, 2, f)
 
 
@@ -39,7 +39,7 @@ def hmc(
     log_f: Any = None, trajectory_length: float = QUARTER_PERIOD, order: int = 2
 ) -> TrajectoryLimit:
     """σ = ℓ·d^(−1/2k), a = 2Φ(−ℓᵏ√Σ/2), speed ℓa, for order k (Beskos et al. 2013)."""
-    f = density_of(log_f)
+    f = marginal_of(log_f)
     flow = follow(f, trajectory_length, order)
     if flow.energy_variance == 0:
         raise ValueError(
@@ -57,7 +57,7 @@ def hmc(
 
 
 def swaps(log_f: Any = None) -> Limit:
-    """Tempering, Δβ = ℓ·d^(−1/2): a = 2Φ(−ℓ√(Var g/2)), speed ℓ²a (Atchadé et al. 2011)."""
+    """Tempering, Δβ = ℓ·d^(−1/2): a = 2Φ(−ℓ√(Var g/2)), speed ℓ²a."""
     return Limit("tempering swaps", _swap_roughness(log_f), 1, 2)
 
 
@@ -74,12 +74,12 @@ def limit_of(kernel: Kernel, log_f: Any = None) -> DiffusionLimit | TrajectoryLi
     if type(kernel) is HMC and kernel.num_steps is None:
         length = QUARTER_PERIOD if kernel.trajectory_length is None else kernel.trajectory_length
         return hmc(log_f, length, kernel.order)
-    limit = {RandomWalk: random_walk, MALA: mala, Barker: barker}.get(type(kernel))
-    return limit(log_f) if limit else None
+    diffusions: dict[type, Any] = {RandomWalk: random_walk, MALA: mala, Barker: barker}
+    return diffusions[type(kernel)](log_f) if type(kernel) in diffusions else None
 
 
 def _swap_roughness(log_f: Any) -> float:
-    f = density_of(log_f)
+    f = marginal_of(log_f)
     variance = f.variance_of(f.log_values)
     if not 1e-12 < variance < np.inf:
         raise ValueError(f"Var g must be positive and finite, but is {variance:.3g} for log_f.")

@@ -9,7 +9,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import ndtr, ndtri
 
 from mcmcjax.core.arguments import check_between
-from mcmcjax.scaling.density import Density
+from mcmcjax.scaling.marginal import Marginal
 from mcmcjax.scaling.theory.diffusion import relaxation
 
 
@@ -78,7 +78,7 @@ class Limit:
 
 
 class RoundTripLimit(Limit):
-    """Speed ℓ²a/(1 − a): a replica keeps its direction until a swap fails (Syed et al. 2022)."""
+    """Speed ℓ²a/(1 − a): a replica keeps its direction until a swap fails."""
 
     def speed(self, ell: Any) -> Any:
         return super().speed(ell) / (1 - self.acceptance(ell))
@@ -88,7 +88,11 @@ class RoundTripLimit(Limit):
 class DiffusionLimit(Limit):
     """Each coordinate tends to dU = ½h·g′(U)dt + √h dB, in units of d^`exponent` steps."""
 
-    density: Density = dataclasses.field(repr=False)
+    density: Marginal = dataclasses.field(repr=False)
+
+    @property
+    def steps_exponent(self) -> float:
+        return self.exponent
 
     def gradients_per_step(self, ell: Any, dimension: Any) -> Any:
         return 1.0
@@ -104,7 +108,7 @@ class DiffusionLimit(Limit):
         return np.exp(-np.multiply.outer(times, rates)) @ shares
 
     def draws_per_step(self, ell: Any, dimension: Any) -> Any:
-        """Independent draws for the mean of a coordinate. On the standard normal, h/(4d^exponent)."""
+        """Independent draws for a coordinate's mean. On the standard normal, h/(4d^exponent)."""
         rates, shares = relaxation(self.density)
         return self._time_per_step(ell, dimension) / (4 * (shares / rates).sum())
 
@@ -122,6 +126,8 @@ class TrajectoryLimit(Limit):
 
     gradients_per_length: float
     steps_if_accepted: float
+
+    steps_exponent = 0.0
 
     def gradients_per_step(self, ell: Any, dimension: Any) -> Any:
         return self.gradients_per_length / self.step_size(ell, dimension)

@@ -19,7 +19,7 @@ _DIVERGENT_SHARE = 1e-3
 _ROUGHNESS = 1e-3
 
 
-class Density:
+class Marginal:
     """f ∝ exp(log_f), tabulated in float64 at two Gauss–Legendre nodes in each cell of a mesh.
 
     Where `log_f` is NaN or −inf, f is zero. Calling it gives g = log f, up to the same constant.
@@ -30,7 +30,7 @@ class Density:
         evaluate = _vectorised(self)
         with explaining("log_f"):
             self._edges = mesh(evaluate)
-        widths = np.repeat(np.diff(self._edges), 2)
+        self._widths = widths = np.repeat(np.diff(self._edges), 2)
         fractions = np.resize([1 - 3**-0.5, 1 + 3**-0.5], len(widths)) / 2
         self.nodes = np.repeat(self._edges[:-1], 2) + widths * fractions
         self.log_values = finite_or_zero(evaluate(self.nodes))
@@ -62,13 +62,22 @@ class Density:
 
     def variance_of(self, values: np.ndarray) -> float:
         """The variance of such a function, which may be infinite."""
-        variance = self.mean_of((values - self.mean_of(values)) ** 2)
+        with np.errstate(all="ignore"):
+            variance = self.mean_of((values - self.mean_of(values)) ** 2)
         return np.inf if np.isnan(variance) else variance
 
     def quantile(self, probability: Any) -> np.ndarray:
         """The inverse of the distribution function."""
         cumulative = np.cumsum(self.weights.reshape(-1, 2).sum(1))
         return np.interp(probability, np.append(0.0, cumulative / cumulative[-1]), self._edges)
+
+    def tempered_weights(self, beta: float) -> np.ndarray:
+        """The quadrature's weights for the density ∝ f^β."""
+        log_values = self.log_values - self.log_values.max()
+        weights = self._widths * np.exp(beta * log_values)
+        if weights[self._at_limits].sum() > _DIVERGENT_SHARE * weights.sum():
+            raise ValueError(f"f^β cannot be normalised at β = {beta:.3g}.")
+        return weights / weights.sum()
 
     @property
     def width(self) -> float:
