@@ -1,6 +1,6 @@
 """Many chains on an accelerator, beside NumPyro's vectorized NUTS and BlackJAX's ChEES.
 
-    python -m benchmarks.gpu            # stops within --budget seconds
+    python -m benchmarks.gpu            # stops within --budget plus --study-budget seconds
     python -m benchmarks.gpu --small    # a check of this script, on the CPU
 
 Each run has a fresh process to itself. All get the same starts and number of draws, in float32 with
@@ -8,16 +8,20 @@ full-precision matrix products. Cold seconds run from the call to the draws on t
 second is that of the sampling phase, our convergence checks included, with ESS from
 `mj.diagnostics`. A peer that is not installed is left out. Sizes go up, and a run is skipped if the
 last size suggests that it would not end in time.
+
+Then the scaling study takes the random walk, MALA and HMC up to a million dimensions.
 """
 
 import importlib.util
 import itertools
+import math
 import os
 import time
 
 import jax
 import numpy as np
 
+import mcmcjax as mj
 from benchmarks import ess, peers, synthetic
 from benchmarks.results import Results, option_parser
 from benchmarks.samplers import OURS, Flat, start_jax
@@ -37,6 +41,24 @@ COLUMNS = {
     "Cold seconds": "seconds",
     "ESS": "ess",
     "ESS per second": "ess_per_second",
+    "Device": "device",
+}
+STUDIED = {
+    "RandomWalk": mj.RandomWalk(),
+    "MALA": mj.MALA(),
+    "HMC": mj.HMC(trajectory_length=math.pi / 2),
+}
+STUDY = {"dims": [10**power for power in range(2, 7)]}
+SMALL_STUDY = {"dims": [16, 64], "chains": 32, "steps": 64}
+STUDY_COLUMNS = {
+    "Kernel": "kernel",
+    "Largest d": "dimension",
+    "Outcome": "outcome",
+    "Cold seconds": "seconds",
+    "Best acceptance": "acceptance",
+    "Its limit": "acceptance_limit",
+    "Exponent": "exponent",
+    "In the limit": "exponent_limit",
     "Device": "device",
 }
 
@@ -75,6 +97,31 @@ def run_all(results, options, sizes, deadline):
     return finished
 
 
+def study_case(kernel, size):
+    began = time.perf_counter()
+    found = mj.scaling.study(STUDIED[kernel], seed=1, **size)
+    return {
+        "outcome": "done",
+        "seconds": time.perf_counter() - began,
+        "acceptance": found.optimal_acceptance[-1],
+        "acceptance_limit": found.limit.optimal_acceptance,
+        "exponent": found.exponent,
+        "exponent_limit": found.limit.exponent,
+        "device": jax.devices()[0].device_kind,
+        "study": found.to_dict(),
+    }
+
+
+def study_all(results, size, deadline):
+    """Study each kernel, the cheapest first, in the time that is left. Return their results."""
+    finished = []
+    for kernel in STUDIED:
+        allowed = max(deadline - time.monotonic(), 0)
+        finished.append(in_fresh_process(study_case, {"kernel": kernel, "size": size}, allowed))
+        results.add({"kernel": kernel, "dimension": max(size["dims"])}, finished[-1])
+    return finished
+
+
 def main():
     began, samplers = time.monotonic(), [OURS, *PEERS]
     parser = option_parser(
@@ -84,7 +131,8 @@ def main():
         samplers=(samplers, samplers),
     )
     parser.add_argument("--chains", nargs="+", type=int, help=f"default: {CHAINS}")
-    parser.add_argument("--budget", type=float, default=420, help="seconds for all runs")
+    parser.add_argument("--budget", type=float, default=420, help="seconds for all posteriors")
+    parser.add_argument("--study-budget", type=float, default=150, help="seconds; 0 for no study")
     parser.add_argument("--small", action="store_true", help="few chains, on the CPU")
     options = parser.parse_args()
     if options.small:
@@ -92,8 +140,13 @@ def main():
     sizes = sorted(options.chains or (SMALL_CHAINS if options.small else CHAINS))
     results = Results(options.output)
     runs = [] if options.report else run_all(results, options, sizes, began + options.budget)
-    print(results.table(COLUMNS))
-    if any(run["outcome"] == "crashed" for run in runs):
+    print(results.table(COLUMNS), end="\n\n")
+    studies, studied = Results(options.output.with_stem(options.output.stem + "_scaling")), []
+    if options.study_budget and not options.report:
+        size = SMALL_STUDY if options.small else STUDY
+        studied = study_all(studies, size, time.monotonic() + options.study_budget)
+    print(studies.table(STUDY_COLUMNS))
+    if any(run["outcome"] == "crashed" for run in runs + studied):
         raise SystemExit("A run crashed.")
     if options.small and any(run["outcome"] != "right" for run in runs if run["sampler"] == OURS):
         raise SystemExit(f"{OURS} was not right on every posterior.")
