@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 CLOSE_PACKING = math.pi / math.sqrt(12)
@@ -32,15 +31,13 @@ def whole_number(name: str, value: Any, minimum: int) -> int:
     return int(value)
 
 
-def key_from(seed: Any) -> jax.Array:
-    """A JAX key from an int, from a typed or raw key, or from fresh entropy for None."""
-    if isinstance(seed, jax.Array) and not jnp.issubdtype(seed.dtype, jnp.signedinteger):
-        entropy: Any = np.asarray(jax.random.key_data(seed))
-    else:
-        entropy = None if seed is None else whole_number("seed", seed, minimum=0)
-    # Unlike `jax.random.key`, this keeps all the bits of a large int.
-    words = jnp.asarray(np.random.SeedSequence(entropy).generate_state(2))
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+def generator_from(seed: Any) -> np.random.Generator:
+    """A source of keys from an int, a typed or raw JAX key, a generator, or None for entropy."""
+    if isinstance(seed, jax.Array) and not jax.dtypes.issubdtype(seed.dtype, np.signedinteger):
+        seed = np.asarray(jax.random.key_data(seed))
+    elif not isinstance(seed, np.random.Generator | None):
+        seed = whole_number("seed", seed, minimum=0)
+    return np.random.default_rng(seed)
 
 
 def _real_numbers(values: Any) -> np.ndarray:

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 import mcmcjax as mj
@@ -117,10 +116,10 @@ def _tabulate(
 ) -> EquationOfState:
     fractions = inputs.packing_fractions(fractions, box.DENSEST)
     count = inputs.whole_number("replicas", count, minimum=FEWEST_REPLICAS)
-    keys = jax.random.split(inputs.key_from(seed), fractions.size)
+    generators = inputs.generator_from(seed).spawn(fractions.size)
 
-    def row(fraction: float, key: jax.Array) -> tuple[Any, ...]:
-        copies = Replicas(fraction, count, seed=key, tune=tune)
+    def row(fraction: float, rng: np.random.Generator) -> tuple[Any, ...]:
+        copies = Replicas(fraction, count, seed=rng, tune=tune)
         measured = protocol(copies)
         return (
             fraction,
@@ -133,7 +132,7 @@ def _tabulate(
             copies.centres[0],
         )
 
-    columns = map(np.array, zip(*map(row, fractions.flat, keys), strict=True))
+    columns = map(np.array, zip(*map(row, fractions.flat, generators), strict=True))
     return EquationOfState(*(c.reshape(fractions.shape + c.shape[1:])[()] for c in columns))
 
 

@@ -22,7 +22,7 @@ GROUP_SIZE = 32
 
 
 class _Group(NamedTuple):
-    key: jax.Array
+    rng: np.random.Generator
     kernel: Sweep
     states: mj.State
 
@@ -45,15 +45,13 @@ class Replicas:
         count = inputs.whole_number("replicas", count, minimum=1)
         papers_kernel = Sweep(step_size=box.SPACING - box.diameter_at(packing_fraction))
 
-        def start(key: jax.Array, starts: np.ndarray) -> _Group:
-            tuning_key, key = jax.random.split(key)
-            kernel, states = mj.warmup(tuning_key, papers_kernel, self.target, starts, self.cycles)
+        def start(rng: np.random.Generator, starts: np.ndarray) -> _Group:
+            kernel, states = mj.warmup(_key(rng), papers_kernel, self.target, starts, self.cycles)
             # One type for tuned and untuned kernels, so that they share a compiled block.
-            return _Group(key, jax.tree.map(np.float32, kernel), states)
+            return _Group(rng, jax.tree.map(np.float32, kernel), states)
 
         shares = np.array_split(box.lattice(count), math.ceil(count / GROUP_SIZE))
-        keys = jax.random.split(inputs.key_from(seed), len(shares))
-        self._groups = list(map(start, keys, shares))
+        self._groups = list(map(start, inputs.generator_from(seed).spawn(len(shares)), shares))
 
     @property
     def centres(self) -> np.ndarray:
@@ -69,11 +67,12 @@ class Replicas:
         interrupted = threading.Event()
 
         def advance(group: _Group) -> tuple[_Group, Observables]:
+            rng, kernel, states = group
             measured: list[Observables] = []
             while len(measured) < blocks and not interrupted.is_set():
-                group, observables = _block(group, self.target)
+                states, observables = _block(_key(rng), kernel, self.target, states)
                 measured.append(jax.device_get(observables))
-            return group, _join(measured, axis=1)
+            return _Group(rng, kernel, states), _join(measured, axis=1)
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             try:
@@ -86,12 +85,18 @@ class Replicas:
 
 
 @jax.jit
-def _block(group: _Group, target: mj.Target) -> tuple[_Group, Observables]:
-    block_key, key = jax.random.split(group.key)
-    states, draws, _ = mj.run(block_key, group.kernel, target, group.states, CYCLES_PER_BLOCK)
+def _block(
+    key: jax.Array, kernel: Sweep, target: mj.Target, states: mj.State
+) -> tuple[mj.State, Observables]:
+    states, draws, _ = mj.run(key, kernel, target, states, CYCLES_PER_BLOCK)
     kept = draws[:, CYCLES_PER_MEASUREMENT - 1 :: CYCLES_PER_MEASUREMENT]
-    observables = jax.vmap(jax.vmap(lambda centres: measure(centres, target.data)))(kept)
-    return _Group(key, group.kernel, states), observables
+    return states, jax.vmap(jax.vmap(lambda centres: measure(centres, target.data)))(kept)
+
+
+def _key(rng: np.random.Generator) -> jax.Array:
+    # Drawn on the host, where splitting a key would compile a program for each new count.
+    words: Any = rng.integers(2**32, size=2, dtype=np.uint32)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def _join(parts: Any, axis: int) -> Observables:
