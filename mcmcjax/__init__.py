@@ -3,19 +3,28 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mcmcjax import constraints, diagnostics, targets
+from mcmcjax import constraints, diagnostics, targets, testing
 from mcmcjax.core.kernel import Info, Kernel, State, accept
 from mcmcjax.core.target import Target
+from mcmcjax.core.version import VERSION as __version__
 from mcmcjax.driver.pure import run, warmup
 from mcmcjax.kernels.barker import Barker
+from mcmcjax.kernels.conditional import Conditional
+from mcmcjax.kernels.enumerate import Enumerate
+from mcmcjax.kernels.gibbs import Gibbs
 from mcmcjax.kernels.halving import HalvingHMC
 from mcmcjax.kernels.hmc import HMC
+from mcmcjax.kernels.independence import Independence
 from mcmcjax.kernels.mala import MALA
+from mcmcjax.kernels.metropolis_hastings import MetropolisHastings
 from mcmcjax.kernels.nuts import NUTS
 from mcmcjax.kernels.random_walk import RandomWalk
+from mcmcjax.kernels.tempering import Tempering
 from mcmcjax.sampling.fit import Fit
-from mcmcjax.sampling.problems import Problem, SamplingError, SamplingWarning
+from mcmcjax.sampling.problems import Interrupted, Problem, SamplingError, SamplingWarning
 from mcmcjax.sampling.sample import sample
+from mcmcjax.sampling.storage import load
+from mcmcjax.store import StoreError
 
 if TYPE_CHECKING:
     from mcmcjax import plot, scaling
@@ -25,24 +34,35 @@ __all__ = [
     "MALA",
     "NUTS",
     "Barker",
+    "Conditional",
+    "Enumerate",
     "Fit",
+    "Gibbs",
     "HalvingHMC",
+    "Independence",
     "Info",
+    "Interrupted",
     "Kernel",
+    "MetropolisHastings",
     "Problem",
     "RandomWalk",
     "SamplingError",
     "SamplingWarning",
     "State",
+    "StoreError",
     "Target",
+    "Tempering",
+    "__version__",
     "accept",
     "constraints",
     "diagnostics",
+    "load",
     "plot",
     "run",
     "sample",
     "scaling",
     "targets",
+    "testing",
     "warmup",
 ]
 

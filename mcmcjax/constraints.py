@@ -7,14 +7,16 @@ import math
 
 import numpy as np
 
+from mcmcjax.core.arguments import whole_number
 from mcmcjax.core.arrays import Array, Scalar, is_traced, namespace
-from mcmcjax.core.constraint import Constraint, Real
+from mcmcjax.core.constraint import Constraint, Integer, Real
 
 __all__ = [
     "Constraint",
     "cholesky_correlation",
     "cholesky_covariance",
     "greater_than",
+    "integer",
     "interval",
     "less_than",
     "ordered",
@@ -197,6 +199,17 @@ def interval(lower: Scalar, upper: Scalar) -> Constraint:
     if not is_traced(lower, upper) and not np.all(lower < upper):
         raise ValueError(f"An interval needs lower < upper, got {lower} and {upper}.")
     return _Interval(lower, upper)
+
+
+def integer(lo: int | None = None, hi: int | None = None) -> Constraint:
+    """Whole numbers with lo ≤ x ≤ hi, both included. Either bound may be left out."""
+    lo, hi = (
+        None if bound is None else whole_number("A bound of integer", bound, minimum=-(2**63))
+        for bound in (lo, hi)
+    )
+    if lo is not None and hi is not None and lo > hi:
+        raise ValueError(f"integer needs lo ≤ hi, got {lo} and {hi}.")
+    return Integer(lo, hi)
 
 
 real = Real()

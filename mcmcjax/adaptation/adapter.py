@@ -1,11 +1,17 @@
 """The adapter protocol. Adapters compose, and the kernel that they leave behind is plain."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from mcmcjax.adaptation.window import Window
-from mcmcjax.core.arrays import PyTree
+from mcmcjax.core.arrays import Array, PyTree
 from mcmcjax.core.module import Module
+
+
+class PerChain(NamedTuple):
+    """An adapter's value for each chain, on the last axis. Its other values are pooled."""
+
+    values: Array
 
 
 class Adapter(Module):

@@ -73,7 +73,7 @@ class Covariance(Adapter):
 
     def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
         xp, old = namespace(window), kernel.covariance
-        new = fit(old, window)
+        new = fit(old, window.of_some_chains())
 
         # Taking the new fit as the truth, this is how much stiffer the old one made the target.
         probes = np.random.default_rng(0).choice(np.float32([-1, 1]), (32, *old.shape))

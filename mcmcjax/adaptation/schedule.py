@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mcmcjax.adaptation.window import Phase
 
-MOST_POINTS = 4096
+MOST_POINTS, MOST_VALUES = 1 << 12, 1 << 24
 
 
 class Stage(NamedTuple):
@@ -34,6 +34,6 @@ def fixed_schedule(steps: int, memory: float) -> list[Stage]:
     return [*stages, Stage(Phase.SETTLE, rest)] if rest else stages
 
 
-def window_rows(chains: int) -> int:
+def window_rows(chains: int, values_per_row: int) -> int:
     """The most rows that a window keeps. A longer window is thinned."""
-    return max(4, MOST_POINTS // chains)
+    return max(4, min(MOST_POINTS // chains, MOST_VALUES // values_per_row))

@@ -5,7 +5,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 
-from mcmcjax.adaptation.adapter import Adapter
+from mcmcjax.adaptation.adapter import Adapter, PerChain
 from mcmcjax.adaptation.window import Phase, Window, count_chains, quantile_of_positive
 from mcmcjax.core.arrays import LARGEST, SMALLEST, Array, Scalar, namespace
 from mcmcjax.core.kernel import left_support
@@ -25,8 +25,8 @@ class StepSize(Adapter):
     During burn-in, each chain instead tunes a factor of its own, so that none waits for another.
     """
 
-    factors: Array
-    trusted: Array
+    factors: PerChain
+    trusted: PerChain
     own_gain: float | Any = 0.0
     pooled_gain: float | Any = 0.0
     age: float | Any = 1.0
@@ -37,22 +37,23 @@ class StepSize(Adapter):
 
     @classmethod
     def start(cls, states: Any) -> Self:
-        ones = np.ones(count_chains(states))
+        ones = PerChain(np.ones(count_chains(states)))
         return cls(ones, ones)
 
     def begin(self, kernel: Any, phase: Any) -> tuple[Self, Any]:
         xp = namespace(self, kernel, phase)
         burning_in = phase == int(Phase.BURN_IN)
         pooling = (phase > int(Phase.BURN_IN)) & (phase < int(Phase.SAMPLE))
-        typical = xp.exp(xp.median(xp.log(self.factors)))
+        factors = self.factors.values
+        typical = xp.exp(xp.median(xp.log(factors)))
         step_size = xp.clip(kernel.step_size * typical, SMALLEST, LARGEST)
         # About the slope of acceptance against log σ, at the rate aimed for.
         slope = xp.minimum(0.5, 2 * (1 - _aim(kernel)))
         adapter = self.replace(
-            factors=xp.where(burning_in, self.factors / typical, 1.0),
+            factors=PerChain(xp.where(burning_in, factors / typical, 1.0)),
             own_gain=BURN_IN_GAIN * burning_in,
             pooled_gain=pooling / slope,
-            age=2 + 16 / len(self.factors),
+            age=2 + 16 / len(factors),
             # A gain of 1/n averages best; a slower decay catches up after a refit.
             decay=xp.where(phase == int(Phase.SETTLE), 1.0, 0.75),
             least=pooling * self.least_share * step_size,
@@ -60,7 +61,7 @@ class StepSize(Adapter):
         return adapter, kernel.replace(step_size=step_size)
 
     def per_chain(self) -> Array:
-        return self.factors
+        return self.factors.values
 
     def personalise(self, kernel: Any, own: Array) -> Any:
         return kernel.replace(step_size=kernel.step_size * own)
@@ -68,8 +69,11 @@ class StepSize(Adapter):
     def update(self, kernel: Any, infos: Any) -> tuple[Self, Any]:
         rate, aim = infos.acceptance_rate, _aim(kernel)
         own_excess = rate - jnp.minimum(aim, HIGHEST_BURN_IN_AIM)
-        factors = robbins_monro(self.factors, own_excess, self.own_gain)
-        excess = (self.trusted * self.telling(infos) * (rate - aim)).sum() / self.trusted.sum()
+        factors = PerChain(robbins_monro(self.factors.values, own_excess, self.own_gain))
+        trusted = self.trusted.values
+        excess = (trusted * self.telling(infos) * (rate - aim)).sum() / jnp.maximum(
+            trusted.sum(), 1
+        )
         step_size = robbins_monro(kernel.step_size, excess, self.pooled_gain / self.age**self.decay)
         step_size = jnp.maximum(step_size, jnp.maximum(kernel.step_size / 2, self.least))
         return self.replace(factors=factors, age=self.age + 1), kernel.replace(step_size=step_size)
@@ -81,7 +85,9 @@ class StepSize(Adapter):
     def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
         rate = window.mean(window.infos.acceptance_rate)
         in_range = ((_aim(kernel) / 2 < rate) & (rate < 0.97)) | (window.burning_in == 0)
-        return self.replace(trusted=window.weights.max(0), in_range=1.0 * in_range), kernel
+        return self.replace(
+            trusted=PerChain(window.weights.max(0)), in_range=1.0 * in_range
+        ), kernel
 
     def settled(self) -> Any:
         return self.in_range > 0

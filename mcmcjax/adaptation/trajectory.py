@@ -45,7 +45,7 @@ class TrajectoryLength(Adapter):
         return self, kernel.replace(trajectory_length=length)
 
     def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
-        xp = namespace(window)
+        xp, window = namespace(window), window.of_some_chains()
         x = kernel.covariance.whiten(window.centred(window.states.x))
         inliers = window._replace(weights=window.tamed_weights(x))
         direction, variance = _widest_direction(x, inliers)

@@ -4,9 +4,12 @@ import enum
 from typing import Any, NamedTuple, Self
 
 import jax
+import numpy as np
 
-from mcmcjax.core.arrays import SMALLEST, Array, PyTree, namespace
+from mcmcjax.core.arrays import SMALLEST, Array, PyTree, namespace, take
 from mcmcjax.core.layout import Layout
+
+_CHAINS_FOR_A_FIT = 2048
 
 
 class Phase(enum.IntEnum):
@@ -37,6 +40,16 @@ class Window(NamedTuple):
             dimension = Layout.of(states.position, batch_axes=2).size
             weights = weights * (level >= xp.median(level) - typical_drop(dimension))
         return cls(states, infos, weights, phase == int(Phase.BURN_IN), draws_per_row)
+
+    def part(self, states: Any, infos: Any) -> Self:
+        """The same transitions, as one part of a composite kernel saw them."""
+        return self._replace(states=states, infos=infos)
+
+    def of_some_chains(self) -> Self:
+        """Enough of the chains to fit a shape to, so that thousands cost no more."""
+        every = np.s_[:, :: -(-self.weights.shape[1] // _CHAINS_FOR_A_FIT)]
+        states, infos, weights = take((self.states, self.infos, self.weights), every)
+        return self._replace(states=states, infos=infos, weights=weights)
 
     @property
     def independent_draws(self) -> Array:

@@ -14,8 +14,10 @@ def whole_number(name: str, value: Any, minimum: int) -> int:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a whole number, got {value!r}.")
-    if not (float(value).is_integer() and float(value) >= minimum):
-        raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
+    if not float(value).is_integer():
+        raise ValueError(f"{name} must be a whole number, got {value!r}.")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value!r}.")
     return int(float(value)) if isinstance(value, float) else int(value)  # type: ignore[call-overload]
 
 

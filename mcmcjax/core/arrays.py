@@ -35,11 +35,21 @@ def is_continuous(leaf: Any) -> bool:
     return jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.floating)
 
 
+def count_values(tree: PyTree) -> int:
+    """How many numbers a pytree of arrays holds."""
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+
 def cast_floats(tree: T, dtype: Any) -> T:
     """The tree with each floating-point leaf as an array of `dtype`."""
     return jax.tree.map(
         lambda leaf: namespace(leaf).asarray(leaf, dtype) if is_continuous(leaf) else leaf, tree
     )
+
+
+def take(tree: T, index: Any) -> T:
+    """Index the leading axes of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
 def select(condition: Array, if_true: T, if_false: T) -> T:

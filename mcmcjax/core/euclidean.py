@@ -8,13 +8,14 @@ import numpy as np
 
 from mcmcjax.core.arguments import check_between
 from mcmcjax.core.arrays import Array, PyTree, cast_floats
+from mcmcjax.core.constraint import Integer
 from mcmcjax.core.data import as_array, is_number_list
 from mcmcjax.core.kernel import Info, Kernel
-from mcmcjax.core.layout import Layout, named_leaves
+from mcmcjax.core.layout import Layout
 from mcmcjax.core.module import Module
 from mcmcjax.core.noise import Noise
 from mcmcjax.core.preconditioner import FORMS, Diagonal, Preconditioner, from_covariance
-from mcmcjax.core.target import LogDensity
+from mcmcjax.core.target import LogDensity, Target
 
 
 class Point(Module):
@@ -34,11 +35,16 @@ class Point(Module):
         return _evaluate(target, self.layout, x.astype(self.x.dtype), self.gradient is not None)
 
 
-def continuous_layout(kernel: Kernel, position: PyTree, batch_axes: int = 0) -> Layout:
+def continuous_layout(
+    kernel: Kernel, target: LogDensity, position: PyTree, batch_axes: int = 0
+) -> Layout:
     """The layout of a position that a kernel for real numbers can move."""
-    for name, leaf in named_leaves(position).items():
-        if leaf.dtype == bool:
-            raise TypeError(f"{type(kernel).__name__} moves real numbers, but {name} is boolean.")
+    for name, constraint, leaf in Target.of(target).parameters(position):
+        if leaf.dtype == bool or isinstance(constraint, Integer):
+            raise TypeError(
+                f"{type(kernel).__name__} moves real numbers, but {name} is discrete. Leave "
+                "`kernel` out, or give it a block of mj.Gibbs with mj.Enumerate()."
+            )
     return Layout.of(position, batch_axes)
 
 
@@ -106,7 +112,7 @@ class EuclideanKernel(Kernel):
 
     def init(self, target: LogDensity, position: PyTree) -> Point:
         position = jax.tree.map(as_array, position, is_leaf=is_number_list)
-        layout = continuous_layout(self, position)
+        layout = continuous_layout(self, target, position)
         x = jnp.asarray(layout.ravel(position))
         return _evaluate(target, layout, x.astype(jnp.result_type(x, 1.0)), self.uses_gradient)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mcmcjax.core.arrays import Array, PyTree, namespace, select
+from mcmcjax.core.data import is_number_list
 from mcmcjax.core.module import Module
 from mcmcjax.core.noise import Noise
 from mcmcjax.core.target import LogDensity
@@ -22,6 +23,7 @@ class Fault(enum.IntEnum):
     NAN_GRADIENT = 3
     ENERGY_ERROR = 4
     INFINITE_DENSITY = 5
+    NAN_PROPOSAL = 6
 
 
 class State(NamedTuple):
@@ -44,6 +46,9 @@ class Info(NamedTuple):
     reached_max_treedepth: Any = None
     displacement: Any = None  # from the chain to its proposal, or to the point that had a fault
     momentum: Any = None  # whitened, at the proposal
+    blocks: Any = None  # of Gibbs: each block's own info, by name
+    rungs: Any = None  # of Tempering: the infos of all replicas
+    swaps: Any = None  # of Tempering: what happened between the rungs
 
     @property
     def diverging(self) -> Array:
@@ -59,11 +64,20 @@ class Kernel(Module):
 
     def init(self, target: LogDensity, position: PyTree) -> Any:
         """The state of a chain that stands at `position`."""
-        return State(position, target(position))
+        position = jax.tree.map(jnp.asarray, position, is_leaf=is_number_list)
+        return State(position, 1.0 * jnp.asarray(target(position)))
 
     def step(self, key: Array, target: LogDensity, state: Any) -> tuple[Any, Any]:
         """The next state, and an `Info`."""
         raise NotImplementedError(f"{type(self).__name__} must define step(key, target, state).")
+
+    def resume(self, target: LogDensity, position: PyTree, state: Any) -> Any:
+        """The state at `position` under a new target, for a chain that was in `state`.
+
+        `Gibbs` and `Tempering` call this before each step, so that nothing cached goes stale. A
+        kernel whose state holds a random variable of its own, such as a direction, carries it over.
+        """
+        return self.init(target, position)
 
     def share(self, uniform: Array) -> Self:
         """The kernel for one transition, with the random choices that all chains have in common.
@@ -79,9 +93,9 @@ class Kernel(Module):
     def memory(self, dimension: int) -> float:
         """Roughly how many tuned transitions a chain takes to forget where it was.
 
-        The warm-up sizes its windows by this. The default is that of a random walk.
+        The warm-up sizes its windows by this. The default suits a few coordinates of a random walk.
         """
-        return 3.0 * dimension
+        return min(3.0 * dimension, 30.0)
 
 
 def check_kernel(kernel: Any) -> None:
@@ -129,6 +143,12 @@ def left_support(fault: Array) -> Array:
     return (fault == int(Fault.BOUNDARY)) | (fault == int(Fault.NAN_DENSITY))
 
 
+def evaluations(info: Any) -> Any:
+    """How many densities or gradients a transition took."""
+    n_steps = getattr(info, "n_steps", None)
+    return 1 if n_steps is None else n_steps
+
+
 def statistics(state: Any, info: Any) -> dict[str, Array]:
     """The scalars of a transition, or of a batch of them, under ArviZ's names."""
     fields = info._asdict() if hasattr(info, "_asdict") else vars(info)
@@ -138,4 +158,6 @@ def statistics(state: Any, info: Any) -> dict[str, Array]:
         stats["lp"] = state.log_density
     if "fault" in stats:
         stats["diverging"] = stats["fault"] == int(Fault.ENERGY_ERROR)
+    for name, block in (fields.get("blocks") or {}).items():
+        stats[f"acceptance_rate.{name}"] = block.acceptance_rate
     return stats

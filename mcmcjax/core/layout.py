@@ -15,6 +15,11 @@ def path_name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
+def covers(key: str, name: str) -> bool:
+    """Whether a name is the key itself, or that of something inside it."""
+    return key in ("", name) or name.startswith(key + ".")
+
+
 def named_leaves(tree: PyTree, root: str = "x") -> dict[str, Any]:
     """The leaves by name, in order. A bare array is called `root`."""
     paths = jax.tree.leaves_with_path(tree)

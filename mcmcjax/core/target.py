@@ -1,22 +1,62 @@
 """The distribution to sample, as a callable pytree on the unconstrained space."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mcmcjax.core import data as user_data
 from mcmcjax.core.arrays import Array, PyTree, Scalar, is_traced
-from mcmcjax.core.constraint import Constraint, Real
-from mcmcjax.core.layout import path_name
+from mcmcjax.core.constraint import Constraint, Integer, Real
+from mcmcjax.core.data import as_array, is_number_list, pack, unpack
+from mcmcjax.core.layout import covers, path_name
 from mcmcjax.core.module import Module
 
 LogDensity = Callable[[PyTree], Any]
+Parameter = tuple[str, Constraint, Any]
 
 
-class Target(Module):
+class Density(Module):
+    """A log density on the unconstrained space, which knows the constraint of each parameter.
+
+    `Target` is the user's. Conditioning and tempering each wrap a density and give a density.
+    """
+
+    def __call__(self, position: PyTree) -> Array:
+        raise NotImplementedError
+
+    def parameters(self, tree: PyTree) -> list[Parameter]:
+        """The name, constraint and value of each leaf."""
+        raise NotImplementedError
+
+    def arguments(self, position: PyTree) -> tuple[PyTree, ...]:
+        """What the user's function is called with: all the parameters, then any data."""
+        raise NotImplementedError
+
+    def untempered(self) -> "Density | None":
+        """If the density is tempered, the one that it was made from."""
+        return None
+
+    def transform(self, position: PyTree) -> tuple[PyTree, Scalar]:
+        """The parameters at an unconstrained position, and log |dx/du|."""
+        pairs = [constraint.constrain(u) for _, constraint, u in self.parameters(position)]
+        params = jax.tree.structure(position).unflatten(x for x, _ in pairs)
+        return params, sum(log_jacobian for _, log_jacobian in pairs)
+
+    def constrain(self, position: PyTree) -> PyTree:
+        """The parameters at an unconstrained position. Leading axes are a batch."""
+        return self.transform(position)[0]
+
+    def unconstrain(self, params: PyTree) -> PyTree:
+        """The unconstrained position of some parameters. Leading axes are a batch."""
+        params = jax.tree.map(as_array, params, is_leaf=is_number_list)
+        return jax.tree.structure(params).unflatten(
+            _unconstrain(*parameter) for parameter in self.parameters(params)
+        )
+
+
+class Target(Density):
     """A log density with its data and constraints.
 
     `target(u)` is log π(x) + log |dx/du| at x = `target.constrain(u)`. The function is static and
@@ -27,53 +67,59 @@ class Target(Module):
     data: PyTree = None
     constraints: PyTree = None
 
+    derives: ClassVar[bool] = False  # whether `derive` adds anything
+
     def __post_init__(self) -> None:
         if not callable(self.log_density):
             raise TypeError(
                 f"The log density must be a function, got a {type(self.log_density).__name__}."
             )
-        self._set("data", user_data.pack(self.data))
+        self._set("data", pack(self.data))
         self._set("constraints", _by_name(self.constraints))
 
     def __call__(self, position: PyTree) -> Array:
-        params, log_jacobian = self._transform(position)
-        data = () if self.data is None else (user_data.unpack(self.data),)
-        return _scalar(self.log_density(params, *data)) + log_jacobian
+        params, log_jacobian = self.transform(position)
+        return _scalar(self.log_density(params, *self._data)) + log_jacobian
 
     @classmethod
-    def of(cls, log_density: LogDensity) -> Self:
-        """The target itself, or a plain function wrapped so that it can pass through `jit`."""
-        return log_density if isinstance(log_density, cls) else cls(log_density)
+    def of(cls, log_density: LogDensity) -> Any:
+        """A density as it is, or a plain function wrapped so that it can pass through `jit`."""
+        return log_density if isinstance(log_density, Density) else cls(log_density)
 
-    def constrain(self, position: PyTree) -> PyTree:
-        """The parameters at an unconstrained position. Leading axes are a batch."""
-        return self._transform(position)[0]
+    def arguments(self, position: PyTree) -> tuple[PyTree, ...]:
+        return self.constrain(position), *self._data
 
-    def unconstrain(self, params: PyTree) -> PyTree:
-        """The unconstrained position of some parameters. Leading axes are a batch."""
-        return jax.tree.structure(params).unflatten(
-            _unconstrain(*parameter) for parameter in self.parameters(params)
-        )
-
-    def parameters(self, tree: PyTree) -> list[tuple[str, Constraint, Any]]:
+    def parameters(self, tree: PyTree) -> list[Parameter]:
         """The name, constraint and value of each leaf. The most specific constraint applies."""
         leaves = [(path_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree)]
         for key in self.constraints:
-            if not any(_covers(key, name) for name, _ in leaves):
+            if not any(covers(key, name) for name, _ in leaves):
                 names = [name for name, _ in leaves if name]
                 hint = f"the parameters are {names}" if names else "pass the constraint itself"
                 raise ValueError(f"constraints names {key!r}, which is no parameter: {hint}.")
 
         def constraint_of(name: str) -> Constraint:
-            keys = [key for key in self.constraints if _covers(key, name)]
+            keys = [key for key in self.constraints if covers(key, name)]
             return self.constraints[max(keys, key=len)] if keys else Real()
 
         return [(name or "x", constraint_of(name), leaf) for name, leaf in leaves]
 
-    def _transform(self, position: PyTree) -> tuple[PyTree, Scalar]:
-        pairs = [constraint.constrain(u) for _, constraint, u in self.parameters(position)]
-        params = jax.tree.structure(position).unflatten(x for x, _ in pairs)
-        return params, sum(log_jacobian for _, log_jacobian in pairs)
+    @property
+    def init(self) -> PyTree:
+        """Parameters to start near, if the model knows some."""
+        return None
+
+    def derive(self, params: PyTree) -> PyTree:
+        """The parameters, with the values that the model derives from them."""
+        return params
+
+    def axes(self) -> dict[str, Any]:
+        """The model's `dims` and `coords` for ArviZ, as lists of strings and numbers."""
+        return {}
+
+    @property
+    def _data(self) -> tuple[PyTree, ...]:
+        return () if self.data is None else (unpack(self.data),)
 
 
 def _scalar(value: Any) -> Array:
@@ -89,17 +135,14 @@ def _scalar(value: Any) -> Array:
     return value
 
 
-def _covers(key: str, name: str) -> bool:
-    return key in ("", name) or name.startswith(key + ".")
-
-
 def _by_name(constraints: PyTree) -> dict[str, Constraint]:
     entries = jax.tree.leaves_with_path(constraints, lambda value: isinstance(value, Constraint))
     for _, constraint in entries:
         if not isinstance(constraint, Constraint):
             raise TypeError(
                 f"{constraint!r} is not a constraint. Use one of mj.constraints, such as "
-                "mj.constraints.positive or mj.constraints.interval(0, 1)."
+                "mj.constraints.positive, mj.constraints.interval(0, 1) or "
+                "mj.constraints.integer()."
             )
     return {path_name(path): constraint for path, constraint in entries}
 
@@ -120,6 +163,8 @@ def _unconstrain(name: str, constraint: Constraint, x: Array) -> Array:
         raise ValueError(f"The bounds of {name} do not fit its shape {shape}.")
     # The tolerance admits a simplex or a correlation factor typed with a few digits.
     inside = np.isclose(restored, x, rtol=2e-2, atol=1e-6 * np.abs(x).max(initial=1.0))
+    if isinstance(constraint, Integer):
+        inside = restored == x
     if not (np.isfinite(u).all() and inside.all()):
         value = np.array2string(np.asarray(x), threshold=12, precision=4)
         raise ValueError(f"{name} must be {constraint.requirement}, but is {value}.")

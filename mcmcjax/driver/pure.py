@@ -12,14 +12,16 @@ from mcmcjax.adaptation.adapter import Adapter
 from mcmcjax.adaptation.schedule import fixed_schedule, window_rows
 from mcmcjax.adaptation.window import Phase, Window, count_chains
 from mcmcjax.core.arguments import whole_number
-from mcmcjax.core.arrays import Array, PyTree, cast_floats, is_continuous, like, when
+from mcmcjax.core.arrays import Array, PyTree, cast_floats, count_values, is_continuous, like, when
 from mcmcjax.core.data import as_array, is_number_list
-from mcmcjax.core.kernel import Kernel, check_kernel, statistics
+from mcmcjax.core.euclidean import Point
+from mcmcjax.core.kernel import Kernel, State, check_kernel, statistics
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.noise import seed_of
 from mcmcjax.core.precision import full_matmul_precision
 from mcmcjax.core.target import LogDensity, Target
-from mcmcjax.driver.block import Carry, block, empty_rows, initial_states, transition
+from mcmcjax.driver.block import Carry, Setting, block, empty_rows, initial_states, transition
+from mcmcjax.driver.spread import Spread
 
 
 def warmup(
@@ -38,7 +40,7 @@ def warmup(
         raise ValueError(f"starts must share a leading axis of chains, got shapes {shapes}.")
     with full_matmul_precision():
         if whole_number("steps", steps, minimum=0) == 0:
-            return kernel, initial_states(kernel, Target.of(target), starts)
+            return kernel, initial_states(kernel, Target.of(target), starts, Spread())
         return _warmup(seed_of(key), kernel, Target.of(target), starts, int(steps))
 
 
@@ -62,8 +64,8 @@ def run(
 @functools.partial(jax.jit, static_argnames="steps")
 def _run(seed: Array, kernel: Kernel, target: Target, states: Any, steps: int) -> Any:
     def body(carry: Carry, _: None) -> tuple[Carry, Any]:
-        carry, infos = transition(seed, target, carry)
-        return carry, (carry.states, statistics(carry.states, infos))
+        carry, infos = transition(Setting(seed, target), carry)
+        return carry, (_visited(carry.states), statistics(carry.states, infos))
 
     start = Carry(kernel, Adapter(), states, jnp.uint32(0))
     end, (visited, stats) = jax.lax.scan(body, start, length=steps)
@@ -73,18 +75,18 @@ def _run(seed: Array, kernel: Kernel, target: Target, states: Any, steps: int) -
 
 @functools.partial(jax.jit, static_argnames="steps")
 def _warmup(seed: Array, kernel: Kernel, target: Target, starts: PyTree, steps: int) -> Any:
-    states = initial_states(kernel, target, starts)
+    setting, states = Setting(seed, target), initial_states(kernel, target, starts, Spread())
     dtype = jnp.result_type(1.0, *filter(is_continuous, jax.tree.leaves(states.position)))
     adapter, kernel = cast_floats(adapter_for(kernel, states), dtype)
     memory = kernel.memory(Layout.of(starts, batch_axes=1).size)
     phases, lengths = np.array(fixed_schedule(steps, memory), np.uint32).T
-    capacity = min(window_rows(count_chains(states)), int(lengths.max()))
+    capacity = min(window_rows(count_chains(states), count_values(states)), int(lengths.max()))
 
     def stage(carry: Carry, plan: tuple[Array, Array]) -> tuple[Carry, None]:
         phase, length = plan
         stride = (length + capacity - 1) // capacity
-        rows = empty_rows(seed, target, carry, capacity, jnp.zeros)
-        carry, (states, infos) = block(seed, target, _begin(carry, phase), rows, length, stride)
+        rows = empty_rows(setting, carry, capacity, jnp.zeros, None, lean=False)
+        carry, (states, infos) = block(setting, _begin(carry, phase), rows, length, stride)
         filled = jnp.arange(capacity) * stride < length
         window = Window.of(states, infos, filled, phase, jnp.minimum(stride / memory, 1.0))
         adapter, kernel = when(
@@ -96,6 +98,11 @@ def _warmup(seed: Array, kernel: Kernel, target: Target, starts: PyTree, steps: 
 
     end, _ = jax.lax.scan(stage, Carry(kernel, adapter, states, jnp.uint32(0)), (phases, lengths))
     return end.kernel, end.states
+
+
+def _visited(states: Any) -> Any:
+    """What to stack of the states. A flat position is split into its leaves once, at the end."""
+    return states if isinstance(states, Point) else State(states.position, None)  # type: ignore[arg-type]
 
 
 def _begin(carry: Carry, phase: Array) -> Carry:

@@ -19,6 +19,9 @@ class RandomWalk(EuclideanKernel):
         # Within 0.015 of the exact optimum at every d, from 0.44 at d = 1.
         return 2.38 / dimension**0.5, 0.234 + 0.206 / dimension
 
+    def memory(self, dimension: int) -> float:
+        return 3.0 * dimension
+
     def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Info]:
         z, log_uniform = noise.normals(like=state.x)
         displacement = self.step_size * self.covariance.color(z)

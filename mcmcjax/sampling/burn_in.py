@@ -6,13 +6,17 @@ from typing import Any
 import numpy as np
 
 from mcmcjax.adaptation.window import Window, typical_drop
+from mcmcjax.core.arrays import take
 from mcmcjax.core.euclidean import Point
+from mcmcjax.core.resumable import Resumable
 from mcmcjax.sampling.chains import Chains
-from mcmcjax.sampling.describe import listing, take
+from mcmcjax.sampling.describe import listing
 
 
-class BurnIn:
+class BurnIn(Resumable):
     """Follows each chain's level, its mean log density, from one window to the next."""
+
+    saved = ("elapsed", "is_over", "_level", "_steady_since")
 
     def __init__(
         self,
@@ -22,7 +26,9 @@ class BurnIn:
         note: Callable[[str], None],
     ) -> None:
         self._chains, self._superchains, self._rng, self._note = chains, superchains, rng, note
-        self._level = np.full(chains.count, np.nan)
+
+    def reset(self) -> None:
+        self._level = np.full(self._chains.count, np.nan)
         self._steady_since = 0
         self.elapsed = 0
         self.is_over = False

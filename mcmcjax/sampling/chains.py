@@ -1,11 +1,9 @@
 """The chains of a run in progress: compiled blocks on the device, steered from the host."""
 
-import collections
 import contextlib
-import copy
 import time
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,43 +11,63 @@ import numpy as np
 from mcmcjax.adaptation import adapter_for
 from mcmcjax.adaptation.adapter import Adapter
 from mcmcjax.adaptation.window import Phase, Window, count_chains
-from mcmcjax.core import precision
-from mcmcjax.core.arrays import PyTree, cast_floats, like
+from mcmcjax.core.arrays import PyTree, cast_floats, count_values, like
 from mcmcjax.core.euclidean import EuclideanKernel, Point, continuous_layout
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.layout import Layout
-from mcmcjax.core.noise import EXTRA_NORMALS
-from mcmcjax.driver.block import Carry, block, empty_rows, initial_states
+from mcmcjax.core.resumable import Resumable
+from mcmcjax.driver.block import Carry, Setting, empty_rows, initial_states
 from mcmcjax.kernels.hmc import HMC
 from mcmcjax.kernels.mala import MALA
 from mcmcjax.kernels.random_walk import RandomWalk
+from mcmcjax.sampling import host_noise
 from mcmcjax.sampling.model import Model
+from mcmcjax.sampling.placement import Launch, Placement
 from mcmcjax.sampling.stretch import Stretch
 
-_VALUES_PER_BLOCK = 1 << 18
 _MOST_ROWS = 64
-# Up to this many coordinates over all chains, compiling a generator takes longer than running one.
-_HOST_NOISE_LIMIT = 1 << 13
+# By whether it runs on a CPU: the numbers that a block may record, and those that it may compute,
+# which take well under a second, so that Ctrl-C and checkpoints need not wait.
+_VALUES_PER_BLOCK = {True: 1 << 20, False: 1 << 23}
+_WORK_PER_BLOCK = {True: 1 << 28, False: 1 << 34}
+# From this many numbers in the states, a second, leaner program for sampling is worth compiling.
+_LEAN_FROM = 1 << 18
 _STANDS_STILL = (HMC, MALA, RandomWalk)  # when Σ = 0
 
 
-class Chains:
+class Chains(Resumable):
     """A kernel, its adapter and the chains' states, with the cost of moving them so far."""
 
-    def __init__(
-        self, model: Model, kernel: Kernel, positions: PyTree, tune: bool, rng: np.random.Generator
-    ) -> None:
-        self.model, self.evaluations = model, 0
-        self.evaluations_per_step = 1.0  # per chain, in the latest block
-        self.seconds: collections.Counter[str] = collections.Counter()
-        self._rng, self._seed = rng, rng.integers(2**32, size=2, dtype=np.uint32)
-        self._target = jax.device_put(model.target)
-        self._rows: dict[Any, Any] = {}
-        self._first_kernel = cast_floats(kernel, model.dtype)
-        self._has_evaluated = False
+    saved = ("evaluations", "evaluations_per_step", "compile_seconds", "_is_lean", "_leaves")
 
+    def __init__(
+        self,
+        model: Model,
+        kernel: Kernel,
+        positions: PyTree,
+        tune: bool,
+        devices: Sequence[Any],
+        rng: np.random.Generator,
+    ) -> None:
+        self.model, self.evaluations, self.compile_seconds = model, 0, 0.0
+        self.evaluations_per_step = 1.0  # per chain, in the latest block
         self.count = count_chains(positions)
         self.dimension = Layout.of(positions, batch_axes=1).size
+
+        self._placement = place = Placement(model, self.count, devices)
+        seed = rng.integers(2**32, size=2, dtype=np.uint32)
+        self._setting = Setting(seed, place.put(model.target), place.spread)
+        self._noise = None
+        if (
+            type(kernel) in _STANDS_STILL
+            and self.count * self.dimension <= host_noise.MOST_COORDINATES
+            and place.on_cpu
+        ):
+            self._noise = host_noise.HostNoise(seed, self.count, self.dimension, model.dtype)
+        self._programs: dict[Any, Any] = {}  # the empty rows of each that has been compiled
+        self._is_lean, self._has_evaluated = not tune, False
+
+        self._first_kernel = cast_floats(kernel, model.dtype)
         self.carry = Carry(self._first_kernel, Adapter(), None, np.zeros((), np.uint32))
         if type(kernel) in _STANDS_STILL:
             self.start(self._first_kernel, self._unevaluated(positions), tune)
@@ -66,6 +84,14 @@ class Chains:
     def memory(self) -> float:
         return self.kernel.memory(self.dimension)
 
+    @property
+    def blank_rows(self) -> tuple[Any, Any]:
+        """States and infos as a stretch has them, for no transition."""
+        return jax.tree.map(
+            lambda leaf: np.empty((0, self.count, *leaf.shape[2:]), leaf.dtype),
+            self._empty_rows(self.carry),
+        )
+
     def evaluate(self, positions: PyTree) -> Any:
         """The states at one position for each chain."""
         if type(self.kernel) in _STANDS_STILL:
@@ -73,9 +99,11 @@ class Chains:
             if np.isfinite(states.log_density).all():
                 return states
         self.evaluations += self.count
-        with self.timing("compile") if not self._has_evaluated else contextlib.nullcontext():
+        with contextlib.nullcontext() if self._has_evaluated else self._compiling():
             self._has_evaluated = True
-            return jax.device_get(initial_states(self._first_kernel, self._target, positions))
+            kernel, positions = self._placement.put((self._first_kernel, positions))
+            states = initial_states(kernel, self._setting.target, positions, self._setting.spread)
+            return jax.device_get(states)
 
     def log_density_at(self, positions: PyTree) -> np.ndarray:
         """The log density at one position for each chain; not finite where a chain cannot stand."""
@@ -99,13 +127,8 @@ class Chains:
         """Go on with the same adapter and a kernel of the same structure, so the same program."""
         self._adopt(self.carry.adapter, kernel)
 
-    def fork(self) -> Self:
-        """A copy that can go on without changing this one."""
-        twin = copy.copy(self)
-        twin.seconds, twin._rng = self.seconds.copy(), copy.deepcopy(self._rng)
-        return twin
-
     def begin(self, phase: Phase) -> None:
+        self._is_lean = phase == Phase.SAMPLE and count_values(self.states) >= _LEAN_FROM
         self._adopt(*self.carry.adapter.begin(self.kernel, phase))
 
     def refit(self, window: Window) -> None:
@@ -113,50 +136,80 @@ class Chains:
         with contextlib.suppress(np.linalg.LinAlgError):
             self._adopt(*self.carry.adapter.refit(self.kernel, window))
 
-    def blocks(self, steps: int, stride: int, limit: float) -> Iterator[Stretch]:
-        """Run `steps` transitions, or as many as keep the evaluations within `limit`.
+    def blocks(self, done: int, steps: int, stride: int, limit: float) -> Iterator[Stretch]:
+        """Go on from `done` transitions to `steps`, or as far as `limit` evaluations allow.
 
-        Each stretch holds the last of every `stride` transitions, which may be none.
+        Each stretch holds the last of every `stride` transitions, which may be none. The next block
+        is already running while it is copied to the host and looked at.
         """
-        done = 0
-        while (length := int(min(steps - done, self._capacity, self.affordable_steps(limit)))) > 0:
-            self.carry, rows = self._run(self.carry, length)
-            stretch = Stretch.of(*rows, kept=slice(-(done + 1) % stride, None, stride))
-            self.evaluations += stretch.tally.evaluations * self.count
-            self.evaluations_per_step = max(stretch.tally.evaluations / length, 1.0)
-            done += length
-            yield stretch
 
-    def affordable_steps(self, limit: float) -> float:
-        return min((limit - self.evaluations) // (self.evaluations_per_step * self.count), 2**62)
+        def launch(carry: Carry) -> Launch | None:
+            length = self._block_length(steps - done, limit)
+            return self._launch(carry, length) if length > 0 else None
 
-    @contextlib.contextmanager
-    def timing(self, activity: str) -> Iterator[None]:
-        """Add the time spent inside, less any compiling, to an activity."""
-        start = time.perf_counter() - self.seconds["compile"]
-        try:
-            yield
-        finally:
-            self.seconds[activity] += time.perf_counter() - self.seconds["compile"] - start
+        running = launch(self.carry)
+        while ended := running:
+            carry, evaluations = ended.carry(), self._account(ended)
+            self.evaluations_per_step = max(evaluations / ended.steps, 1.0)
+            kept = slice(-(done + 1) % stride, None, stride)
+            done += ended.steps
+            running = launch(carry)
+            self.carry = jax.tree.map(np.asarray, carry)
+            yield Stretch.of(*ended.rows(), evaluations, kept)
+
+    @property
+    def _leaves(self) -> list[np.ndarray]:
+        return jax.tree.leaves((self.carry, self.origin))
+
+    @_leaves.setter
+    def _leaves(self, leaves: list[np.ndarray]) -> None:
+        self.carry, self.origin = jax.tree.structure((self.carry, self.origin)).unflatten(leaves)
+
+    def _block_length(self, remaining: int, limit: float) -> int:
+        per_step = self.evaluations_per_step * self.count
+        brief = _WORK_PER_BLOCK[self._placement.on_cpu] // (per_step * self.model.work)
+        affordable = (limit - self.evaluations) / per_step
+        return int(min(remaining, self._capacity, max(brief, 1), affordable))
+
+    def _account(self, launch: Launch) -> int:
+        """Count the evaluations of a block, with the wait for the slowest chain."""
+        n_steps = launch.rows(lambda rows: getattr(rows[1], "n_steps", None))
+        evaluations = launch.steps if n_steps is None else int(n_steps.max(1).sum())
+        self.evaluations += evaluations * self.count
+        return evaluations
 
     @property
     def _capacity(self) -> int:
-        return int(np.clip(_VALUES_PER_BLOCK // (self.count * self.dimension), 1, _MOST_ROWS))
+        rows = _VALUES_PER_BLOCK[self._placement.on_cpu] // count_values(self.states)
+        return int(np.clip(rows, 1, _MOST_ROWS))
 
-    def _run(self, carry: Carry, steps: int) -> tuple[Carry, Any]:
-        """One block. The first of its kind compiles, which is timed apart."""
-        normals, program = self._host_normals(steps), jax.tree.structure(carry)
-        if program not in self._rows:
-            with self.timing("compile"):
-                one_row = None if normals is None else normals[0]
-                rows = empty_rows(
-                    self._seed, self._target, carry, self._capacity, np.zeros, one_row
-                )
-                self._rows[program] = rows = jax.device_put(rows)
-                block(self._seed, self._target, carry, rows, np.uint32(0), None, normals)
-        rows = self._rows[program]
-        carry, rows = block(self._seed, self._target, carry, rows, np.uint32(steps), None, normals)
-        return jax.tree.map(np.asarray, carry), jax.tree.map(lambda v: np.asarray(v)[:steps], rows)
+    def _launch(self, carry: Carry, steps: int) -> Launch:
+        shares = self._shares(carry, steps)
+        return self._placement.launch(shares, self._empty_rows(carry), steps, self._is_lean)
+
+    def _shares(self, carry: Carry, steps: int) -> list[tuple[Any, ...]]:
+        normals = self._noise and self._noise.rows(int(carry.clock), steps, self._capacity)
+        return self._placement.shares(self._setting, carry, normals)
+
+    def _empty_rows(self, carry: Carry) -> Any:
+        """What a block writes into. The first of its kind compiles, which is timed apart."""
+        program = jax.tree.structure(carry), self._is_lean
+        if program not in self._programs:
+            with self._compiling():
+                shares = self._shares(carry, 0)
+                setting, own, normals = shares[0]
+                one_row = None if normals is None else np.asarray(normals)[0]
+                rows = empty_rows(setting, own, self._capacity, np.zeros, one_row, self._is_lean)
+                rows = self._placement.put(rows)
+                self._placement.launch(shares, rows, 0, self._is_lean)
+                self._programs[program] = rows
+        return self._programs[program]
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.compile_seconds += time.perf_counter() - start
 
     def _stand_at(self, positions: PyTree) -> Point:
         """The states at usable positions, without compiling the density a second time.
@@ -164,24 +217,14 @@ class Chains:
         With Σ = 0 a chain proposes its own point, and from a density of zero it accepts.
         """
         still = self.kernel.replace(covariance=jax.tree.map(np.zeros_like, self.kernel.covariance))
-        carry = self.carry._replace(kernel=still, states=self._unevaluated(positions))
-        carry, rows = self._run(carry, 1)
-        self.evaluations += Stretch.of(*rows, kept=slice(None)).tally.evaluations * self.count
-        return carry.states
-
-    def _host_normals(self, steps: int) -> np.ndarray | None:
-        is_small = (
-            self.count * self.dimension <= _HOST_NOISE_LIMIT and precision.platform() == "cpu"
+        launch = self._launch(
+            self.carry._replace(kernel=still, states=self._unevaluated(positions)), 1
         )
-        if not (is_small and isinstance(self.kernel, EuclideanKernel)):
-            return None
-        shape = self._capacity, self.count, self.dimension + EXTRA_NORMALS
-        normals = np.empty(shape, self.model.dtype)
-        self._rng.standard_normal(out=normals[:steps], dtype=normals.dtype)
-        return normals
+        self._account(launch)
+        return jax.tree.map(np.asarray, launch.carry().states)
 
     def _unevaluated(self, positions: PyTree) -> Point:
-        layout = continuous_layout(self.kernel, positions, batch_axes=1)
+        layout = continuous_layout(self.kernel, self.model.target, positions, batch_axes=1)
         x = np.asarray(layout.ravel(positions), self.model.dtype)
         gradient = np.zeros_like(x) if self.kernel.uses_gradient else None
         return Point(x, np.full(self.count, -np.inf, x.dtype), gradient, layout)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from mcmcjax.core.arrays import PyTree
@@ -15,11 +14,6 @@ NAN_GRADIENT_REMEDY = (
     "`jnp.where(x > 0, jnp.sqrt(x), 0)`, or a root or norm at zero. Give that branch a safe input: "
     "`jnp.sqrt(jnp.where(x > 0, x, 1))`."
 )
-
-
-def take(tree: PyTree, index: Any) -> PyTree:
-    """Index the leading axes of every leaf."""
-    return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
 def listing(items: Sequence[Any], most: int = 5) -> str:

@@ -2,26 +2,41 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from mcmcjax.adaptation.window import Phase, typical_drop
-from mcmcjax.core.arrays import is_continuous
+from mcmcjax.core.arrays import take
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.kernel import Fault
+from mcmcjax.core.layout import named_leaves
 from mcmcjax.sampling import describe
 from mcmcjax.sampling.chains import Chains
 from mcmcjax.sampling.problems import Problem
 from mcmcjax.sampling.runaway import find_runaway
 from mcmcjax.sampling.stretch import Stretch
 
+# Where the proposals cannot be rebuilt, this share of NaN gradients is more than overflow in a tail.
+_TOLERATED_NAN_GRADIENTS = 0.002
+
 
 def find_fault(chains: Chains, stretch: Stretch, phase: Phase) -> Problem | None:
-    """The first fault of the density that shows in a stretch."""
+    """The first fault of the user's functions that shows in a stretch."""
     return (
-        find_runaway(chains)
+        _nan_proposal(chains, stretch)
+        or find_runaway(chains)
         or _infinite_density(chains, stretch)
         or (None if phase == Phase.BURN_IN else _nan_gradient(chains, stretch))
+    )
+
+
+def _nan_proposal(chains: Chains, stretch: Stretch) -> Problem | None:
+    if not stretch.tally.faults[Fault.NAN_PROPOSAL]:
+        return None
+    return Problem(
+        "nan_proposal",
+        f"The proposal for {_culprits(stretch, Fault.NAN_PROPOSAL)}, or its log_proposal, returned "
+        f"NaN near {_point_before(chains, stretch, Fault.NAN_PROPOSAL)}.",
+        "Look for a root or a log of a negative number, or a scale that is not positive.",
     )
 
 
@@ -29,35 +44,41 @@ def _infinite_density(chains: Chains, stretch: Stretch) -> Problem | None:
     if not stretch.tally.faults[Fault.INFINITE_DENSITY]:
         return None
     proposals = _proposals(chains, stretch, Fault.INFINITE_DENSITY)
-    states, infos = stretch.unthinned
-    before = describe.take(states, infos.fault == Fault.INFINITE_DENSITY)
-    state = describe.take(before if proposals is None else proposals, 0)
-    point = describe.describe_point(chains.model.target, state.position)
+    if proposals is None:
+        where = f"near {_point_before(chains, stretch, Fault.INFINITE_DENSITY)}"
+    else:
+        where = f"at {describe.describe_point(chains.model.target, take(proposals, 0).position)}"
     return Problem(
         "infinite_density",
-        f"The log density is +inf {'near' if proposals is None else 'at'} {point}.",
+        f"The log density is +inf {where}.",
         "Look for a log of zero with the wrong sign, a division by zero, or a scale that can reach "
         "zero. To exclude a region, return -inf there.",
     )
 
 
 def _nan_gradient(chains: Chains, stretch: Stretch) -> Problem | None:
-    if not stretch.tally.faults[Fault.NAN_GRADIENT]:
+    count = stretch.tally.faults[Fault.NAN_GRADIENT]
+    if not count:
         return None
     proposals = _proposals(chains, stretch, Fault.NAN_GRADIENT)
     if proposals is None:
-        return None
-    # Overflow far out in the tails excludes no mass, and is only counted.
-    floor = np.median(chains.states.log_density) - 2 * typical_drop(chains.dimension)
-    matters = (proposals.log_density > floor) & ~np.isfinite(proposals.gradient).all(-1)
-    if not matters.any():
-        return None
-    state = describe.take(proposals, matters.argmax())
+        if count <= max(_TOLERATED_NAN_GRADIENTS * stretch.tally.steps * chains.count, 1):
+            return None
+        names = _culprits(stretch, Fault.NAN_GRADIENT)
+        where = f"near {_point_before(chains, stretch, Fault.NAN_GRADIENT)}"
+    else:
+        # Overflow far out in the tails excludes no mass, and is only counted.
+        floor = np.median(chains.states.log_density) - 2 * typical_drop(chains.dimension)
+        matters = (proposals.log_density > floor) & ~np.isfinite(proposals.gradient).all(-1)
+        if not matters.any():
+            return None
+        state = take(proposals, matters.argmax())
+        names = describe.non_finite_gradient(state)
+        where = f"at {describe.describe_point(chains.model.target, state.position)}"
     return Problem(
         "nan_gradient",
-        f"The gradient for {describe.non_finite_gradient(state)} is NaN or infinite at "
-        f"{describe.describe_point(chains.model.target, state.position)}, where the density is "
-        f"finite, so the chains cannot go there.{chains.model.spoiled_data()}",
+        f"The gradient for {names} is NaN or infinite {where}, where the density is finite, so "
+        f"the chains cannot go there.{chains.model.spoiled_data()}",
         describe.NAN_GRADIENT_REMEDY,
     )
 
@@ -72,6 +93,16 @@ def _proposals(chains: Chains, stretch: Stretch, fault: Fault) -> Any:
     return chains.evaluate(states.layout.unravel(np.resize(points, chains.states.x.shape)))
 
 
-def continuous_leaves(position: Any) -> Any:
-    """The position without its discrete leaves."""
-    return jax.tree.map(lambda leaf: leaf if is_continuous(leaf) else None, position)
+def _point_before(chains: Chains, stretch: Stretch, fault: Fault) -> str:
+    """Where a chain stood when its proposal had a fault."""
+    states, infos = stretch.unthinned
+    first = tuple(np.argwhere(infos.fault == fault)[0])
+    return describe.describe_point(chains.model.target, take(states.position, first))
+
+
+def _culprits(stretch: Stretch, fault: Fault) -> str:
+    """The blocks that had a fault, or else all the parameters."""
+    states, infos = stretch.unthinned
+    blocks = (getattr(infos, "blocks", None) or {}).items()
+    names = [f"block {n!r}" for n, own in blocks if np.any(getattr(own, "fault", 0) == fault)]
+    return describe.listing(names or list(named_leaves(states.position)))

@@ -1,23 +1,32 @@
 """What `sample` returns."""
 
 import dataclasses
-import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from mcmcjax.core import extras
 from mcmcjax.core.arguments import whole_number
-from mcmcjax.core.arrays import PyTree
-from mcmcjax.core.kernel import Fault, Kernel
-from mcmcjax.core.layout import named_leaves
-from mcmcjax.core.target import Target
-from mcmcjax.sampling.model import working_precision
-from mcmcjax.sampling.problems import Problem, SamplingError, SamplingWarning
-from mcmcjax.sampling.progress import progress_bar
+from mcmcjax.core.arrays import PyTree, take
+from mcmcjax.core.data import unpack
+from mcmcjax.core.kernel import Fault
+from mcmcjax.core.layout import Layout, named_leaves
+from mcmcjax.sampling.crossings import Exchange
+from mcmcjax.sampling.draws import Draws
+from mcmcjax.sampling.model import FLOAT32, FLOAT64, explaining, working_precision
+from mcmcjax.sampling.problems import Problem
 from mcmcjax.sampling.run import Run
-from mcmcjax.sampling.summary import Summary
+from mcmcjax.sampling.settings import Length
+from mcmcjax.sampling.summary import COLUMNS, Summary
 from mcmcjax.sampling.warm_up import Tuning
+
+UNFINISHED = Problem(
+    "unfinished",
+    "The run has not reached its end, and its draws have not been judged.",
+    "Repeat the call if it had a store, or go on with fit.extend.",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +43,14 @@ class Cost:
     sampling_seconds: float
 
 
+class MeanAndVariance(NamedTuple):
+    """Over all chains and draws, each shaped like one draw."""
+
+    mean: PyTree
+    variance: PyTree
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Fit:
     """The draws of a run, with their diagnostics and all that is needed to go on."""
 
@@ -47,40 +64,96 @@ class Fit:
     """How many proposals of the sampling phase had each kind of fault."""
     superchains: np.ndarray | None
     """Each chain's superchain, if the run was judged by nested R-hat."""
-    target: Target
-    kernel: Kernel
-    states: Any
+    tempering: Exchange | None
+    """The ladder, swap rates, round trips and evidence, if the kernel was `Tempering`."""
     seed: Any
     tuning: Tuning
     cost: Cost
+    headline: str
+    axes: dict[str, Any]
+    """The `dims` and `coords` that an imported model gives its variables."""
+    _layout: Layout
+    _table: np.ndarray | None
+    target: Any = None
+    kernel: Any = None
+    states: Any = None
+    _extend: Callable[[Length], "Fit"] | None = None
+    _length: int = 0
 
-    def __init__(self, run: Run) -> None:
-        chains, record, self._run = run.chains, run.record, run
-        self.draws, self.stats, self.problems = record.draws, record.stats, run.problems
-        self.rejections = {f.name.lower(): int(record.tally.faults[f]) for f in Fault if f}
-        self.target, self.kernel, self.states = chains.model.target, chains.kernel, chains.states
-        self.seed, self.superchains = run.settings.seed, run.superchains
-        self.tuning = run.warm_up.report()
-        self.cost = Cost(
-            chains.evaluations - record.evaluations,
-            record.evaluations,
-            *(float(chains.seconds[activity]) for activity in ("compile", "warmup", "sampling")),
+    @classmethod
+    def of(cls, run: Run, extend: Callable[[Length], "Fit"] | None = None) -> "Fit":
+        chains, record, kept = run.chains, run.record, run.record.kept
+        has_draws, crossings = isinstance(kept, Draws), record.crossings
+        kernel_name = type(chains.kernel).__name__
+        tempering = crossings and crossings.report(
+            chains.kernel.completed(take(chains.states.position, 0)).ladder
+        )
+        return cls(
+            draws=kept.values if isinstance(kept, Draws) else None,
+            stats=kept.stats if isinstance(kept, Draws) else {},
+            problems=list(run.problems) if run.stage == "done" else [UNFINISHED],
+            rejections={f.name.lower(): int(record.tally.faults[f]) for f in Fault if f},
+            superchains=run.superchains,
+            tempering=tempering,
+            seed=run.settings.seed,
+            tuning=run.warm_up.report(),
+            cost=Cost(
+                chains.evaluations - record.evaluations,
+                record.evaluations,
+                chains.compile_seconds,
+                *run.seconds.values(),
+            ),
+            headline=f"{chains.count} chains × {record.length} draws of {kernel_name}",
+            axes=chains.model.target.axes(),
+            _layout=record.layout,
+            _table=None if has_draws or not kept.length else kept.table(run.superchains),
+            target=chains.model.target,
+            kernel=chains.kernel,
+            states=chains.states,
+            _extend=extend,
+            _length=record.length,
         )
 
     def __repr__(self) -> str:
         verdict = ", ".join(problem.kind for problem in self.problems) or "no problems"
-        return f"<Fit: {self._headline()}; {verdict}>"
+        return f"<Fit: {self.headline}; {verdict}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy for another process keeps the results. Compiled functions cannot go along.
+        return {**vars(self), "target": None, "kernel": None, "states": None, "_extend": None}
+
+    @property
+    def log_evidence(self) -> float | None:
+        """The log of the density's integral, from `Tempering` with a normalised reference."""
+        return self.tempering and self.tempering.log_evidence
+
+    @property
+    def moments(self) -> MeanAndVariance:
+        """The mean and variance of each quantity, which `keep="moments"` has in place of draws."""
+        if self.draws is None:
+            summary = self.summary()
+            return MeanAndVariance(
+                *map(self._layout.unravel, (summary["mean"], summary["sd"] ** 2))
+            )
+        return MeanAndVariance(
+            jax.tree.map(lambda leaf: leaf.mean((0, 1), dtype=float), self.draws),
+            jax.tree.map(lambda leaf: leaf.var((0, 1), dtype=float, ddof=1), self.draws),
+        )
 
     def summary(self) -> Summary:
         """Mean, sd, quantiles, MCSE, bulk and tail ESS, and R-hat of each scalar quantity."""
-        notes = [f"{self._headline()}."]
+        notes, table = [f"{self.headline}."], self._table
+        if self.draws is None:
+            notes.append("Only moments were kept: ess_bulk is that of x, and ess_tail that of x².")
+        elif self._length and self._layout.size:
+            table = Draws(self.draws, {}).table(self.superchains)
         if self.superchains is not None:
             notes.append(f"R-hat is nested, over {self.superchains.max() + 1} superchains.")
         if faults := [f"{count} {cause}" for cause, count in self.rejections.items() if count]:
             notes.append(f"Rejected by cause: {', '.join(faults)}.")
-        notes += [*self.tuning.events, *map(str, self.problems)]
-        summary = Summary.of(*self._run.record.columns(), self.superchains)
-        return dataclasses.replace(summary, notes=tuple(notes))
+        notes += map(str, filter(None, [self.tempering, *self.tuning.events, *self.problems]))
+        table = np.full((len(COLUMNS), self._layout.size), np.nan) if table is None else table
+        return Summary(self._layout.labels(), dict(zip(COLUMNS, table, strict=True)), tuple(notes))
 
     def extend(
         self,
@@ -90,36 +163,53 @@ class Fit:
         max_evaluations: int | None = None,
     ) -> "Fit":
         """A new fit with `draws` more draws a chain, or with as many as reach `ess` in all."""
+        if self._extend is None:
+            raise ValueError(
+                "This fit is read-only. Repeat the call to sample for one that goes on."
+            )
         if (draws is None) == (ess is None):
             raise ValueError("Give either draws or ess.")
-        run = self._run
-        total = None if draws is None else run.record.length + whole_number("draws", draws, 1)
-        settings = dataclasses.replace(
-            run.settings, draws=total, ess=ess, max_evaluations=max_evaluations
+        total = None if draws is None else self._length + whole_number("draws", draws, minimum=1)
+        return self._extend(Length.checked(ess, total, max_evaluations))
+
+    def to_arviz(
+        self,
+        *,
+        coords: Any = None,
+        dims: Any = None,
+        log_likelihood: Callable[..., PyTree] | PyTree = None,
+        **groups: Any,
+    ) -> Any:
+        """An `xarray.DataTree` for ArviZ.
+
+        `log_likelihood` is pointwise: arrays with axes (chain, draw, ...), or a function like the
+        log density. Other groups, such as `observed_data`, are dicts of arrays.
+        """
+        if self.draws is None:
+            raise ValueError('ArviZ needs draws, and this run had keep="moments".')
+        if callable(log_likelihood):
+            log_likelihood = pointwise(log_likelihood, self.draws, self.target)
+        if log_likelihood is not None:
+            groups["log_likelihood"] = named_leaves(log_likelihood, root="y")
+        groups = {"posterior": named_leaves(self.draws), "sample_stats": self.stats, **groups}
+        return extras.require("arviz_base", extra="arviz").from_dict(
+            groups,
+            coords={**self.axes.get("coords", {}), **(coords or {})},
+            dims={**self.axes.get("dims", {}), **(dims or {})},
+            check_conventions=False,
         )
-        with working_precision(run.chains.model.dtype), progress_bar(settings.progress) as progress:
-            run = run.extended(settings, progress)
-        return right_or_loud(run)
-
-    def to_arviz(self, **options: Any) -> Any:
-        """An `xarray.DataTree` for ArviZ. `coords`, `dims` and other options go to `from_dict`."""
-        try:
-            import arviz_base
-        except ImportError as error:
-            raise ImportError('to_arviz needs an extra: pip install ".[arviz]"') from error
-        groups = {"posterior": named_leaves(self.draws), "sample_stats": self.stats}
-        return arviz_base.from_dict(groups, check_conventions=False, **options)
-
-    def _headline(self) -> str:
-        chains, draws = jax.tree.leaves(self.draws)[0].shape[:2]
-        return f"{chains} chains × {draws} draws of {type(self.kernel).__name__}"
 
 
-def right_or_loud(run: Run) -> Fit:
-    """The fit of a run. Its problems are raised, or are warnings if it has the length asked for."""
-    fit = Fit(run)
-    if run.problems and (run.record.length != run.settings.draws or run.has_round_off):
-        raise SamplingError("\n".join(map(str, run.problems)), fit)
-    for problem in run.problems:
-        warnings.warn(str(problem), SamplingWarning, stacklevel=3)
-    return fit
+def pointwise(function: Callable[..., PyTree], draws: PyTree, target: Any) -> PyTree:
+    """A function of the parameters, and of the target's data if it has any, at every draw."""
+    data = () if target is None or target.data is None else (target.data,)
+
+    @jax.jit
+    def of_chain(chain: PyTree, *data: PyTree) -> PyTree:
+        return jax.vmap(lambda params: function(params, *map(unpack, data)))(chain)
+
+    leaves = jax.tree.leaves(draws)
+    dtype = FLOAT32 if any(leaf.dtype == FLOAT32 for leaf in leaves) else FLOAT64
+    with working_precision(dtype), explaining("log_likelihood"):
+        chains = [jax.device_get(of_chain(take(draws, c), *data)) for c in range(len(leaves[0]))]
+    return jax.tree.map(lambda *values: np.stack(values), *chains)

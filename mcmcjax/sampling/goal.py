@@ -5,56 +5,42 @@ from collections.abc import Iterator
 from typing import Any
 
 from mcmcjax.adaptation.window import Phase
+from mcmcjax.core.resumable import Resumable
 from mcmcjax.sampling.chains import Chains
 from mcmcjax.sampling.faults import find_fault
 from mcmcjax.sampling.health import Health
+from mcmcjax.sampling.machine import gigabytes, host_memory
 from mcmcjax.sampling.problems import Problem
-from mcmcjax.sampling.progress import Progress
+from mcmcjax.sampling.progress import Step
 from mcmcjax.sampling.record import Record
-from mcmcjax.sampling.settings import Settings
+from mcmcjax.sampling.settings import Length
 
 # With a fixed length, only an ESS too small for the diagnostics to be reliable is a problem.
 LEAST_ESS = 400
-# A run that chooses its own length stops at this many stored numbers, 4 GB in float64.
-MOST_VALUES = 500_000_000
+_LATEST_FIRST_CHECK = 2000  # draws a chain
+_MEMORY_OPTIONS = 'Use thin=, observe= or keep="moments", or fewer chains'
 
 
-class Goal:
+class Goal(Resumable):
     """Fills a record, with a check of its health at growing intervals."""
 
+    saved = ("wanted", "limit", "fault", "_next_check", "_suspects", "_convergence")
+
     def __init__(
-        self, chains: Chains, record: Record, settings: Settings, superchains: Any, limit: float
+        self, chains: Chains, record: Record, superchains: Any, thin: int, wanted: Length
     ) -> None:
-        self._chains, self._record, self._settings = chains, record, settings
-        self._superchains, self._limit = superchains, limit
-        self._ess = settings.ess if settings.draws is None else LEAST_ESS
+        self._chains, self._record, self._superchains, self._thin = (
+            chains,
+            record,
+            superchains,
+            thin,
+        )
+        self.wanted, self.limit = wanted, math.inf
         self.fault: Problem | None = None
-        self.stopped_by = f"{settings.draws} draws a chain"
-
-    def checks(self, progress: Progress, watch: bool) -> Iterator[Health]:
-        """Draw, and yield each check, until the goal is met or is out of reach.
-
-        A run of a fixed length is checked before its end only if `watch` is set.
-        """
-        draws, record = self._settings.draws, self._record
-        length = max(self.least_length, record.length)
-        if draws is not None:
-            length = min(length, draws) if watch else draws
-        health = None
-        while True:
-            progress.expect(record, (draws or length) * self._settings.thin, str(health or ""))
-            self._draw(length, progress)
-            is_last = record.length < length or length == draws
-            health = self.health(None if health is None or is_last else health.suspects)
-            yield health
-            if is_last or (draws is None and (health.converged or self._is_hopeless(health))):
-                return
-            # A little more than the estimate, since falling just short costs another check.
-            length = math.ceil(length * (min(1.05 * health.growth, 2) if draws is None else 4))
-            length = min(length, draws or length)
-
-    def health(self, suspects: Any = None) -> Health:
-        return Health(self._record, self._ess, self._superchains, suspects)
+        self.stopped_by = ""
+        self._next_check = 0
+        self._suspects: Any = None
+        self._convergence = ""
 
     @property
     def least_length(self) -> int:
@@ -63,32 +49,86 @@ class Goal:
         groups = chains.count if self._superchains is None else self._superchains.max() + 1
         # R-hat gets below 1.01 at a little over 100 effective draws a chain, or a superchain.
         worth = max(self._ess, 150 * groups) / chains.count
-        return max(8, math.ceil(worth * max(chains.memory / self._settings.thin, 1.0)))
+        return max(8, math.ceil(worth * max(chains.memory / self._thin, 1.0)))
 
-    def _draw(self, length: int, progress: Progress) -> None:
-        chains, record, thin = self._chains, self._record, self._settings.thin
-        for stretch in chains.blocks((length - record.length) * thin, thin, self._limit):
+    def refuse_if_too_large(self) -> None:
+        length = self.wanted.draws or self.least_length
+        if (size := length * self._record.kept.bytes_per_draw) > host_memory():
+            raise ValueError(
+                f"{length:,} draws of {self._chains.count:,} chains need {gigabytes(size)}, and "
+                f"this machine has {gigabytes(host_memory())}. {_MEMORY_OPTIONS}."
+            )
+
+    def plan(self, limit: float, fault: Problem | None, watch: bool) -> None:
+        """Prepare to draw. A run of a fixed length is checked before its end only if `watch`ed."""
+        self.limit, self.fault, draws = limit, fault, self.wanted.draws
+        first = max(min(self.least_length, _LATEST_FIRST_CHECK), self._record.length)
+        self._next_check = first if draws is None else min(first if watch else draws, draws)
+
+    def fill(self) -> Iterator[Step]:
+        """Draw up to the next check, block by block."""
+        chains, record, thin, draws = self._chains, self._record, self._thin, self.wanted.draws
+        record.kept.reserve(draws or self._next_check)
+        expected = (draws or self._next_check) * thin
+        if self._is_halted:
+            return
+        for stretch in chains.blocks(record.tally.steps, self._next_check * thin, thin, self.limit):
             record.add(stretch)
-            progress.advance(Phase.SAMPLE, stretch.tally)
             self.fault = self.fault or find_fault(chains, stretch, Phase.SAMPLE)
-            if self.fault and self._settings.draws is None:
+            yield Step(Phase.SAMPLE, stretch.tally, record.tally.steps, expected, self._convergence)
+            if self._is_halted:
                 return
-        if record.length < length:
-            self.stopped_by = f"max_evaluations={self._limit:.0f}"
+
+    def check(self) -> Health:
+        suspects = None if self._is_at_an_end else self._suspects
+        return Health(self._record, self._ess, self._superchains, suspects)
+
+    def goes_on(self, health: Health) -> bool:
+        """Whether to draw more. If so this sets the next check, and if not `stopped_by`."""
+        draws = self.wanted.draws
+        if self._is_at_an_end:
+            is_whole = self._record.length == draws
+            self.stopped_by = f"{draws} draws a chain" if is_whole else self._budget
+            return False
+        if draws is None and (
+            health.converged or health.lasting_problem() or self._is_hopeless(health)
+        ):
+            self.stopped_by = self.stopped_by or f"{self._record.length} draws a chain"
+            return False
+        # A little more than the estimate, since falling just short costs another check.
+        factor = min(1.05 * health.growth, 2) if draws is None else 4
+        self._next_check = min(math.ceil(self._next_check * factor), draws or 2**62)
+        self._suspects, self._convergence = health.suspects, str(health)
+        return True
+
+    @property
+    def _ess(self) -> float:
+        return self.wanted.ess or LEAST_ESS
+
+    @property
+    def _budget(self) -> str:
+        return f"max_evaluations={self.limit:.0f}"
+
+    @property
+    def _is_halted(self) -> bool:
+        return self.fault is not None and (self.wanted.draws is None or self.fault.is_fatal)
+
+    @property
+    def _is_at_an_end(self) -> bool:
+        length = self._record.length
+        return self._is_halted or length < self._next_check or length == self.wanted.draws
 
     def _is_hopeless(self, health: Health) -> bool:
         """Whether to stop short of the budget, which would clearly not do."""
         record = self._record
         needed = (health.growth - 1) * record.evaluations
-        remaining = self._limit - self._chains.evaluations
-        if record.evaluations > 0.01 * self._limit and needed > 3 * remaining:
-            self.stopped_by = f"reach of max_evaluations={self._limit:.0f}"
-            return True
-        is_long = record.length > 200 * self.least_length and self._settings.max_evaluations is None
-        if is_long and health.growth > 20:
+        remaining = self.limit - self._chains.evaluations
+        is_long = record.length > 200 * self.least_length and self.wanted.max_evaluations is None
+        size = record.length * min(1.05 * health.growth, 2) * record.kept.bytes_per_draw
+        if record.evaluations > 0.01 * self.limit and needed > 3 * remaining:
+            self.stopped_by = f"reach of {self._budget}"
+        elif is_long and health.growth > 20:
             self.stopped_by = f"{record.length} draws a chain (max_evaluations= allows more)"
-            return True
-        if health.values * min(health.growth, 2) > MOST_VALUES:
-            self.stopped_by = f"{MOST_VALUES:.0e} stored numbers (use thin= or observe=)"
-            return True
-        return False
+        elif size > host_memory() / 2:
+            self.stopped_by = f"half of this machine's memory. {_MEMORY_OPTIONS}"
+        return bool(self.stopped_by)

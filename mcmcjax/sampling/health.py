@@ -1,25 +1,23 @@
 """Whether the draws so far can be trusted, and how many more it would take."""
 
+import functools
 import math
 from typing import Any
 
-import jax
 import numpy as np
 
 from mcmcjax.core.kernel import Fault
-from mcmcjax.core.layout import Layout
-from mcmcjax.diagnostics.quantities import each_quantity
 from mcmcjax.sampling import describe
 from mcmcjax.sampling.modes import find_modes
 from mcmcjax.sampling.problems import Problem
 from mcmcjax.sampling.record import Record
-from mcmcjax.sampling.summary import convergence, has_short_chains
 
 RHAT_LIMIT = 1.01
 # A divergence marks a region that the chains cannot enter, and its mass is about the count per
 # effective draw. This share is well under the Monte Carlo error of a probability.
 TOLERATED_DIVERGENCES = 0.005
 _WATCHED = 16
+_LEAST_DRAWS_FOR_MODES = 200
 
 
 class Health:
@@ -30,33 +28,34 @@ class Health:
 
     def __init__(self, record: Record, ess: float, superchains: Any, suspects: Any = None) -> None:
         self._record, self._target_ess, self._superchains = record, ess, superchains
-        self._names, self._draws = record.columns()
-        self.values = self._draws.size
         # A constant, such as a structural zero, has nothing to converge; see `_stuck`.
-        varying = np.flatnonzero((self._draws != self._draws[:1, :1]).any((0, 1)))
+        varying = record.kept.varying()
+        self._travel_growth = record.crossings.growth(ess) if record.crossings else 0.0
         if suspects is not None and len(varying) > _WATCHED:
             self._assess(suspects)
             if self.growth > 1:
                 return
         self._assess(varying)
 
+    @functools.cached_property
+    def _names(self) -> list[str]:
+        return self._record.layout.labels()
+
     def _assess(self, chosen: np.ndarray) -> None:
-        draws = self._draws if len(chosen) == len(self._names) else self._draws[..., chosen]
         bulk, tail, rhat = np.empty((3, 0))
-        if draws.size:
-            short = has_short_chains(draws, self._superchains)
-            bulk, tail, rhat = each_quantity(
-                lambda q: convergence(q, self._superchains), draws, short
-            )
+        if len(chosen):
+            bulk, tail, rhat = self._record.kept.convergence(chosen, self._superchains)
         ess, rhat = np.nan_to_num(np.minimum(bulk, tail)), np.nan_to_num(rhat, nan=np.inf)
         # Both 1/ESS and R-hat² − 1 fall as one over the length.
         growth = np.maximum(self._target_ess / ess, (rhat**2 - 1) / (RHAT_LIMIT**2 - 1))
         order = np.argsort(-growth)
         self.suspects = chosen[order[:_WATCHED]]
         self._failing = chosen[order[: np.count_nonzero(growth >= 1)]]
+        self._unscored = np.count_nonzero(np.isinf(growth))
         self.ess = float(ess.min(initial=math.inf))
         self.rhat = float(rhat.max(initial=1.0))
-        self.growth = float(growth.max(initial=0.0 if self._record.length else math.inf))
+        self.mixing_growth = float(growth.max(initial=0.0 if self._record.length else math.inf))
+        self.growth = max(self.mixing_growth, self._travel_growth)
 
     @property
     def converged(self) -> bool:
@@ -69,15 +68,16 @@ class Health:
         """A problem that more draws of the same kernel are not going to cure."""
         return self._non_finite() or self._stuck() or self._modes() or self._divergences()
 
-    def problems(self, stopped_by: str) -> list[Problem]:
+    def problems(self, stopped_by: str) -> tuple[Problem, ...]:
         """All problems of a run that ends here."""
         found = [self._non_finite() or self._stuck() or self._modes(), self._divergences()]
         if not (self.converged or found[0]):
             found.append(self._not_converged(stopped_by))
-        return [problem for problem in found if problem is not None]
+        return tuple(problem for problem in found if problem is not None)
 
     def _non_finite(self) -> Problem | None:
-        bad = [self._names[i] for i in self._failing if not np.isfinite(self._draws[..., i]).all()]
+        unscored = self._failing[: self._unscored]
+        bad = [self._names[index] for index in unscored[~self._record.kept.is_finite(unscored)]]
         if not bad:
             return None
         return Problem(
@@ -88,27 +88,30 @@ class Health:
 
     def _stuck(self) -> Problem | None:
         record = self._record
-        if not (jax.tree.leaves(record.moved) and record.length):
+        if not record.length:
             return None
-        frozen = ~Layout.of(record.moved, 1).ravel(record.moved)
+        frozen = record.frozen()
         # In a short run, a chain may stand still by chance.
         expected_moves = record.tally.acceptance.mean()
         incredible = expected_moves > 30 + 2 * math.log(len(frozen)) or record.tally.steps >= 1000
         if not (frozen.any() and (incredible or frozen.all(0).any())):
             return None
         chains = np.flatnonzero(frozen.any(1)).tolist()
+        names = np.array(record.positions.labels())[frozen.any(0)].tolist()
         return Problem(
             "stuck",
-            f"Chains {describe.listing(chains)} never moved in "
-            f"{describe.coordinates(record.moved, frozen.any(0), batch_axes=1)}.",
+            f"Chains {describe.listing(chains)} never moved in {describe.listing(names)}.",
             "The step size may be far too large there, or the density not smooth. Let the warm-up "
             "run, start nearer the mass, or reparametrise.",
         )
 
     def _modes(self) -> Problem | None:
-        if self.rhat < 1.1 or not self._record.length:
+        record = self._record
+        # Under tempering, chains that sit apart have only not crossed yet.
+        if self.rhat < 1.1 or record.length < _LEAST_DRAWS_FOR_MODES or record.crossings:
             return None
-        return find_modes([self._names[i] for i in self.suspects], self._draws[..., self.suspects])
+        names = [self._names[index] for index in self.suspects]
+        return find_modes(names, *record.kept.halves(self.suspects))
 
     def _divergences(self) -> Problem | None:
         count = self._record.tally.faults[Fault.ENERGY_ERROR]
@@ -128,6 +131,8 @@ class Health:
     def _not_converged(self, stopped_by: str) -> Problem:
         if not self._record.length:
             return Problem("not_converged", f"Nothing was drawn within {stopped_by}.", "Raise it.")
+        if self._record.crossings and self._travel_growth > self.mixing_growth:
+            return self._record.crossings.problem(stopped_by)
         names = describe.listing([self._names[index] for index in self._failing])
         factor = f", about {self.growth:.2g} times," if 1.05 < self.growth < 1e4 else ""
         return Problem(

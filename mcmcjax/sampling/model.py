@@ -11,12 +11,13 @@ import jax.extend.core
 import numpy as np
 
 from mcmcjax.core import precision
-from mcmcjax.core.arrays import PyTree, cast_floats, is_continuous
+from mcmcjax.core.arrays import PyTree, cast_floats, count_values, is_continuous
 from mcmcjax.core.layout import named_leaves
 from mcmcjax.core.precision import full_matmul_precision
 from mcmcjax.core.target import Target
 
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
+_VECTORS_OF_A_KERNEL = 16
 
 _ADVICE = {
     jax.errors.TracerBoolConversionError: (
@@ -80,6 +81,13 @@ def explaining(what: str) -> Iterator[None]:
     except tuple(_ADVICE) as error:
         advice = next(text for kind, text in _ADVICE.items() if isinstance(error, kind))
         raise TypeError(f"{what} {advice}.") from error
+    except TypeError as error:
+        if "Indexer must have integer" not in str(error):
+            raise
+        raise TypeError(
+            f"{what} indexes with a real number. Declare an integer parameter with "
+            "mj.constraints.integer, and pass indices in `data` as integers."
+        ) from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +97,7 @@ class Model:
     target: Target
     dtype: np.dtype
     size: int  # how many numbers it reads: parameters, data and captured arrays
+    footprint: int  # how many numbers it computes for one chain, as a bound on a gradient's memory
     uses_float32: bool
 
     @classmethod
@@ -98,7 +107,17 @@ class Model:
         with working_precision(dtype), explaining("The log density"):
             traced = _call.trace(target, cast_floats(position, dtype)).jaxpr
         size = sum(math.prod(value.shape) for value in (*traced.in_avals, *traced.consts))
-        return cls(target, dtype, size, dtype == FLOAT32 or _computes_in_float32(traced.jaxpr))
+        parameters = traced.jaxpr.invars[-len(jax.tree.leaves(position)) :]
+        footprint = _footprint(traced.jaxpr, set(parameters)) + _VECTORS_OF_A_KERNEL * count_values(
+            position
+        )
+        uses_float32 = dtype == FLOAT32 or _computes_in_float32(traced.jaxpr)
+        return cls(target, dtype, size, footprint, uses_float32)
+
+    @property
+    def work(self) -> int:
+        """About how many numbers an evaluation reads and writes for one chain."""
+        return self.size + self.footprint
 
     def spoiled_data(self) -> str:
         """A sentence that names the entries of the data with NaN or infinity, if there are any."""
@@ -113,6 +132,21 @@ class Model:
 @jax.jit
 def _call(target: Target, position: PyTree) -> Any:
     return target(position)
+
+
+def _footprint(jaxpr: Any, dependent: set[Any] | None) -> int:
+    """The total size of the values that depend on some variables, or with None of all values."""
+    total = 0
+    for equation in jaxpr.eqns:
+        inputs = (v for v in equation.invars if isinstance(v, jax.extend.core.Var))
+        if dependent is not None:
+            if dependent.isdisjoint(inputs):
+                continue
+            dependent.update(equation.outvars)
+        inner = sum(_footprint(j, None) for j in jax.extend.core.jaxprs_in_params(equation.params))
+        own = sum(getattr(v.aval, "size", 0) for v in equation.outvars)
+        total += max(own, inner * equation.params.get("length", 1))
+    return total
 
 
 def _computes_in_float32(jaxpr: Any) -> bool:

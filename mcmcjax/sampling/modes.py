@@ -5,19 +5,16 @@ import numpy as np
 from mcmcjax.sampling.describe import listing
 from mcmcjax.sampling.problems import Problem
 
-_LEAST_DRAWS = 200
 _LEAST_GAP = 3.0  # in standard deviations within a chain
 
 
-def find_modes(names: list[str], draws: np.ndarray) -> Problem | None:
-    """Name the modes, if the chains of draws (chain, draw, quantity) fall into clear groups."""
-    chains, length, _ = draws.shape
-    if chains < 2 or length < _LEAST_DRAWS:
-        return None
-    # Stable features of a chain: it must give the same in both of its halves.
-    halves = draws[:, : length // 2 * 2].reshape(chains, 2, length // 2, -1).astype(float)
-    means, spreads = halves.mean(2), (halves - halves[:, :, :1]).std(2)
-    if not spreads.any(-1).all():
+def find_modes(names: list[str], means: np.ndarray, spreads: np.ndarray) -> Problem | None:
+    """Name the modes, if the chains fall into clear groups.
+
+    Means and spreads have axes (chain, half, quantity): a chain must show the same in both halves.
+    """
+    chains = len(means)
+    if chains < 2 or not spreads.any(-1).all():
         return None
     features = np.concatenate([means / np.median(spreads, (0, 1)), 2 * np.log(spreads)], -1)
     features = features[..., np.isfinite(features).all((0, 1))]
@@ -35,7 +32,7 @@ def find_modes(names: list[str], draws: np.ndarray) -> Problem | None:
         return None
 
     def place(group: np.ndarray) -> str:
-        mean, sd = draws[group].mean((0, 1)), draws[group].std((0, 1))
+        mean, sd = means[group].mean((0, 1)), spreads[group].mean((0, 1))
         values = (f"{n}={m:.4g}±{s:.2g}" for n, m, s in zip(names[:3], mean, sd, strict=False))
         return f"{group.sum()} around ({', '.join(values)})"
 
@@ -43,6 +40,6 @@ def find_modes(names: list[str], draws: np.ndarray) -> Problem | None:
         "multimodal",
         f"The chains sit in {len(groups)} separate modes and do not cross, so the modes' weights "
         f"are unknown: {listing([place(group) for group in groups])}.",
-        "Tempering can cross between modes. If they only swap labels, order the parameters with "
-        "mj.constraints.ordered.",
+        "Use kernel=mj.Tempering(), since tempering crosses between modes. If they only swap labels, "
+        "order the parameters with mj.constraints.ordered.",
     )

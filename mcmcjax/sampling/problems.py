@@ -9,10 +9,12 @@ Kind = Literal[
     "infinite_density",
     "multimodal",
     "nan_gradient",
+    "nan_proposal",
     "non_finite",
     "not_converged",
     "round_off",
     "stuck",
+    "unfinished",
 ]
 
 
@@ -24,6 +26,11 @@ class Problem:
     cause: str
     remedy: str
 
+    @property
+    def is_fatal(self) -> bool:
+        """Whether even a run of a fixed length ends here, since its draws would mean nothing."""
+        return self.kind in ("round_off", "nan_proposal")
+
     def __str__(self) -> str:
         return f"[{self.kind}] {self.cause} {self.remedy}"
 
@@ -33,6 +40,14 @@ class SamplingError(RuntimeError):
 
     def __init__(self, message: str, fit: Any = None) -> None:
         super().__init__(message)
+        self.fit = fit
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped a run. `fit` holds what was drawn, marked as unfinished."""
+
+    def __init__(self, fit: Any) -> None:
+        super().__init__("Stopped. What was drawn is in this error's .fit: sys.last_value.fit.")
         self.fit = fit
 
 

@@ -1,88 +1,129 @@
-"""The draws and statistics of the sampling phase, gathered block by block."""
+"""What the sampling phase leaves behind, gathered block by block."""
 
+import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 
-from mcmcjax.core.arrays import PyTree
-from mcmcjax.core.kernel import statistics
+from mcmcjax.core.arrays import PyTree, is_continuous, take
+from mcmcjax.core.data import is_number_list
+from mcmcjax.core.kernel import left_support, statistics
 from mcmcjax.core.layout import Layout
+from mcmcjax.core.resumable import Resumable
+from mcmcjax.core.target import Target
 from mcmcjax.sampling.chains import Chains
-from mcmcjax.sampling.describe import take
-from mcmcjax.sampling.faults import continuous_leaves
+from mcmcjax.sampling.crossings import Crossings
+from mcmcjax.sampling.draws import Draws
 from mcmcjax.sampling.model import explaining
-from mcmcjax.sampling.stretch import Stretch, Tally, concatenate
+from mcmcjax.sampling.moments import Moments
+from mcmcjax.sampling.stretch import Stretch, Tally
+
+LONG_STREAK = 12  # rejections in a row
 
 
-class Record:
-    """Arrays with axes (chain, draw, ...). Nothing is changed in place, so copies are safe."""
+class Record(Resumable):
+    """The draws or their moments, and running signs of trouble."""
 
-    def __init__(self, chains: Chains, observe: Callable[[PyTree], PyTree] | None) -> None:
+    saved = ("tally", "moved", "in_long_streaks", "crossings", "kept", "_origin", "_streaks")
+
+    def __init__(
+        self, chains: Chains, observe: Callable[[PyTree], PyTree] | None, keep: str
+    ) -> None:
         self._target, self._observe = chains.model.target, observe
         # Fails now, not after the warm-up, if `observe` cannot be traced.
-        self._empty = take(self._quantities(take(chains.states.position, None)), np.s_[:0])
-        self._parts: list[tuple[PyTree, dict[str, np.ndarray]]] = []
-        self._origin = continuous_leaves(chains.states.position)
-        self.moved = jax.tree.map(lambda leaf: np.zeros(leaf.shape, bool), self._origin)
-        self.tally, self.length = Tally.none(chains.count), 0
+        values = self._quantities(take(chains.states.position, None))
+        self.layout = Layout.of(values, batch_axes=2)
+        self.chains, self.tally = chains.count, Tally.none(chains.count)
+        self.kept: Draws | Moments = Moments(self.layout, chains.count)
+        if keep == "draws":
+            first = values, statistics(*chains.blank_rows)
+            self.kept = Draws(*jax.tree.map(lambda leaf: leaf[:0].swapaxes(0, 1), first))
 
-    def add(self, stretch: Stretch) -> None:
-        self.tally = self.tally.plus(stretch.tally)
-        if not len(stretch.infos.acceptance_rate):
-            return
-        self.length += len(stretch.infos.acceptance_rate)
-        position = stretch.states.position
-        part = self._quantities(position), statistics(stretch.states, stretch.infos)
-        self._parts = [*self._parts, jax.tree.map(lambda leaf: leaf.swapaxes(0, 1).copy(), part)]
-        self.moved = jax.tree.map(
-            lambda moved, origin, visited: moved | (visited != origin).any(0),
-            *(self.moved, self._origin, continuous_leaves(position)),
-        )
+        self.positions = Layout.of(chains.states.position, batch_axes=1)
+        self._origin = jax.tree.leaves(chains.states.position)
+        self.moved = [np.zeros(leaf.shape, bool) for leaf in self._origin]
+        self._streaks, self.in_long_streaks = np.zeros(chains.count, int), 0
+        swaps = getattr(chains.blank_rows[1], "swaps", None)
+        self.crossings = swaps and Crossings.none(*swaps.rate.shape[1:])
 
     @property
-    def chains(self) -> int:
-        return len(self.tally.acceptance)
+    def length(self) -> int:
+        return self.kept.length
 
     @property
     def evaluations(self) -> int:
         return self.tally.evaluations * self.chains
 
-    @property
-    def draws(self) -> PyTree:
-        return self._joined()[0]
+    def fork(self) -> Self:
+        """A copy that can go on without changing this one."""
+        twin = copy.copy(self)
+        twin.kept = self.kept.fork()
+        return twin
 
-    @property
-    def stats(self) -> dict[str, np.ndarray]:
-        return self._joined()[1]
+    def add(self, stretch: Stretch) -> None:
+        states, infos = stretch.unthinned
+        self._follow_streaks(infos)
+        self.moved = list(
+            map(_has_moved, self.moved, self._origin, jax.tree.leaves(states.position))
+        )
+        self.crossings = self.crossings and self.crossings.plus(infos.swaps)
+        if len(stretch.infos.acceptance_rate):
+            values = self._quantities(stretch.states.position)
+            self.kept.add(values, statistics(stretch.states, stretch.infos))
+        self.tally = self.tally.plus(stretch.tally)
 
-    def columns(self) -> tuple[list[str], np.ndarray]:
-        """The name of each scalar quantity, and the draws with axes (chain, draw, quantity)."""
-        layout = Layout.of(self.draws, batch_axes=2)
-        return layout.labels(), layout.ravel(self.draws)
+    def frozen(self) -> np.ndarray:
+        """Which coordinates of which chains never moved. A discrete one may, if another does."""
+        any_moved = any(moved.any() for moved in self.moved)
+        masks = [
+            ~moved & (is_continuous(origin) or not any_moved)
+            for moved, origin in zip(self.moved, self._origin, strict=True)
+        ]
+        return np.asarray(self.positions.ravel(self.positions.structure.unflatten(masks)))
 
-    def _joined(self) -> Any:
-        if not self._parts:
-            return jax.tree.map(lambda leaf: np.asarray(leaf).swapaxes(0, 1), self._empty), {}
-        if len(self._parts) > 1:
-            self._parts = [concatenate(self._parts, axis=1)]
-        return self._parts[0]
+    def _follow_streaks(self, infos: Any) -> None:
+        if getattr(infos, "accepted", None) is None or getattr(infos, "fault", None) is None:
+            return
+        step = np.arange(len(infos.accepted))[:, None]
+        ends = np.where(infos.accepted | left_support(infos.fault), step, -1 - self._streaks)
+        streaks = step - np.maximum.accumulate(ends)
+        self._streaks = streaks[-1]
+        self.in_long_streaks += int(np.count_nonzero(streaks >= LONG_STREAK))
 
     def _quantities(self, position: PyTree) -> PyTree:
         params = self._target.constrain(position)
-        if self._observe is None:
+        if self._observe is None and not self._target.derives:
             return jax.tree.map(np.asarray, params)
         # Row by row, so that blocks of every length share one compiled program.
         rows = range(len(jax.tree.leaves(params)[0]))
         with explaining("observe"):
-            observed = [_observe(self._observe, take(params, row)) for row in rows]
+            observed = [_observe(self._observe, self._device_target, take(params, r)) for r in rows]
         if not jax.tree.leaves(observed):
             raise ValueError("observe must return an array, or a pytree of arrays.")
         return jax.tree.map(lambda *leaves: np.stack(leaves), *observed)
 
+    @functools.cached_property
+    def _device_target(self) -> Target | None:
+        return jax.device_put(self._target) if self._target.derives else None
+
+
+def _has_moved(moved: np.ndarray, origin: np.ndarray, visited: np.ndarray) -> np.ndarray:
+    if moved.all():
+        return moved
+    moved = moved | (visited[-1] != origin)
+    return moved if moved.all() else moved | (visited != origin).any(0)
+
+
+def recorded(observe: Any, target: Target | None, params: PyTree) -> PyTree:
+    """What is recorded at some parameters: they, with any derived values, as `observe` maps them."""
+    values = params if target is None else target.derive(params)
+    values = values if observe is None else observe(values)
+    return jax.tree.map(jax.numpy.asarray, values, is_leaf=is_number_list)
+
 
 @functools.partial(jax.jit, static_argnums=0)
-def _observe(observe: Callable[[PyTree], PyTree], params: PyTree) -> PyTree:
-    return jax.vmap(observe)(params)
+def _observe(observe: Any, target: Target | None, params: PyTree) -> PyTree:
+    return jax.vmap(functools.partial(recorded, observe, target))(params)

@@ -2,106 +2,144 @@
 
 import copy
 import math
-from typing import Self
+import time
+from collections.abc import Iterator
+from typing import Any, Self
 
+from mcmcjax.core.arrays import take
 from mcmcjax.core.kernel import Kernel
+from mcmcjax.core.resumable import Resumable
 from mcmcjax.sampling.chains import Chains
 from mcmcjax.sampling.goal import Goal
 from mcmcjax.sampling.model import Model, explaining
 from mcmcjax.sampling.problems import Problem
-from mcmcjax.sampling.progress import Progress
+from mcmcjax.sampling.progress import Step
 from mcmcjax.sampling.record import Record
-from mcmcjax.sampling.responses import Responses, automatic_kernel
-from mcmcjax.sampling.settings import Settings, default_budget
+from mcmcjax.sampling.responses import Responses
+from mcmcjax.sampling.settings import Length, Settings, default_budget
 from mcmcjax.sampling.starts import Starts
 from mcmcjax.sampling.warm_up import WarmUp
 
 WARM_UP_SHARE = 0.5  # of the budget that is left
 
 
-class Run:
-    """The state of a call to `sample`. Its methods need the model's working precision."""
+class Run(Resumable):
+    """The state of a call to `sample`. Its methods need the model's working precision.
+
+    All progress lives in attributes, so a run restored from a snapshot goes on as this one would.
+    """
+
+    saved = (
+        "stage",
+        "problems",
+        "seconds",
+        "warm_up",
+        "_rng",
+        "_responses",
+        "chains",
+        "record",
+        "goal",
+    )
 
     def __init__(
         self, model: Model, kernel: Kernel | None, starts: Starts, settings: Settings
     ) -> None:
-        rng = settings.generator()
-        first_kernel = automatic_kernel() if kernel is None else kernel
         self.settings, self.superchains = settings, starts.superchains
+        self._rng = rng = settings.generator()
+        self._responses = Responses(kernel, take(starts.positions, 0), settings)
+        self.first_kernel = first = self._responses.kernel()
         tune = settings.warmup != 0
-        self.chains = Chains(model, first_kernel, starts.positions, tune, rng)
-        with explaining("The log density"):
-            self.chains.start(first_kernel, starts.states(model, self.chains.evaluate, rng), tune)
-        self.record = Record(self.chains, settings.observe)
-        self.warm_up = WarmUp(self.chains, self.superchains, rng)
-        self.problems: list[Problem] = []
-        self._fault: Problem | None = None
-        self._responses = Responses(kernel, settings)
-        self._spent_before = 0
+        self.chains = chains = Chains(model, first, starts.positions, tune, settings.devices, rng)
+        with explaining("The log density, or a function of the kernel,"):
+            chains.start(first, starts.states(model, first, chains.evaluate, rng), tune)
+            self._new_record(settings.length)
+        self.goal.refuse_if_too_large()
+        self.warm_up = WarmUp(chains, self.superchains, rng)
+        self.seconds = {"warmup": 0.0, "sampling": 0.0}
+        self.problems: tuple[Problem, ...] = ()
+        self._plan_warm_up()
 
-    def complete(self, progress: Progress) -> None:
-        """Warm up and draw, again if trouble calls for it, and set `problems`."""
-        while self._warm_up(progress) and self._draw(progress, self._responses):
-            self.record = Record(self.chains, self.settings.observe)
+    def advance(self) -> Iterator[Step]:
+        """Warm up and draw, again if trouble calls for it, pausing after every block."""
+        while self.stage != "done":
+            stage = self.stage
+            work = self._warm_up() if stage == "warmup" else self._draw()
+            mark = self._clock()
+            for step in work:
+                mark = self._charge(stage, mark)
+                yield step
+            self._charge("warmup" if self.stage == "warmup" else stage, mark)
 
-    def extended(self, settings: Settings, progress: Progress) -> Self:
+    def extended(self, wanted: Length) -> Self:
         """A run that goes on from this one with the same kernel, and a budget of its own."""
         run = copy.copy(self)
-        run.settings, run._spent_before = settings, self.chains.evaluations
-        run.chains, run.record = self.chains.fork(), copy.copy(self.record)
-        run._draw(progress, None)
+        run.chains, run.record = copy.copy(self.chains), self.record.fork()
+        run._responses = self._responses.exhausted()
+        run.goal = Goal(run.chains, run.record, self.superchains, self.settings.thin, wanted)
+        run.goal.refuse_if_too_large()
+        run._plan_draws(self.goal.fault, spent=self.chains.evaluations)
         return run
 
-    def _limit(self, is_open_ended: bool) -> float:
-        """The evaluations at which to stop. A length that the caller fixed has no default limit."""
-        default = default_budget(self.chains.count, self.chains.model.size)
-        budget = self.settings.max_evaluations or (default if is_open_ended else math.inf)
-        return self._spent_before + budget
-
-    def _warm_up(self, progress: Progress) -> bool:
-        """Whether to go on to drawing."""
-        steps, spent = self.settings.warmup, self.chains.evaluations
-        if steps == 0:
-            return True
-        limit = self._limit(is_open_ended=steps is None)
-        if steps is None:
-            limit = spent + WARM_UP_SHARE * (limit - spent)
-        with self.chains.timing("warmup"):
-            self._fault = self.warm_up.run(steps, limit, progress, self._responses.thoroughness)
-        self.problems = [self._fault] if self._fault else []
-        return not self._fault or (self.settings.draws is not None and not self.has_round_off)
-
-    def _draw(self, progress: Progress, responses: Responses | None) -> bool:
-        """Whether the kernel was changed, so that it must warm up again."""
-        chains, draws = self.chains, self.settings.draws
-        limit = self._limit(is_open_ended=draws is None)
-        goal = Goal(chains, self.record, self.settings, self.superchains, limit)
-        goal.fault = self._fault
-        before = chains.seconds["sampling"]
-        with chains.timing("sampling"):
-            event = self._watch(goal, progress, responses, limit)
-        if event:
-            self.warm_up.note(event)
-            chains.seconds["warmup"] += chains.seconds["sampling"] - before
-            chains.seconds["sampling"] = before
-        return event is not None
-
-    def _watch(
-        self, goal: Goal, progress: Progress, responses: Responses | None, limit: float
-    ) -> str | None:
-        for health in goal.checks(progress, watch=bool(responses)):
-            # Starting over takes at least as much again.
-            can_start_over = 2 * self.chains.evaluations < limit and not goal.fault
-            if responses and can_start_over:
-                event = responses.respond(self.chains, self.record, health, goal.least_length)
-                if event:
-                    return event
-            if self.settings.draws is None and health.lasting_problem():
-                break
-        self._fault = goal.fault
-        self.problems = [goal.fault] if goal.fault else health.problems(goal.stopped_by)
-        return None
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self._responses.restore(snapshot["_responses"])
+        if self._responses.has_escalated:
+            self.chains.start(self._responses.kernel(), self.chains.states, tune=True)
+            self._new_record(self.goal.wanted)
+        super().restore(snapshot)
 
     @property
     def has_round_off(self) -> bool:
         return any(problem.kind == "round_off" for problem in self.problems)
+
+    def _new_record(self, wanted: Length) -> None:
+        self.record = Record(self.chains, self.settings.observe, self.settings.keep)
+        self.goal = Goal(self.chains, self.record, self.superchains, self.settings.thin, wanted)
+
+    def _budget(self, is_open_ended: bool) -> float:
+        """The evaluations to spend. A length that the caller fixed has no default limit."""
+        default = default_budget(self.chains.count, self.chains.model.size)
+        return self.goal.wanted.max_evaluations or (default if is_open_ended else math.inf)
+
+    def _plan_warm_up(self) -> None:
+        steps, spent = self.settings.warmup, self.chains.evaluations
+        limit = self._budget(is_open_ended=steps is None)
+        if steps is None:
+            limit = spent + WARM_UP_SHARE * (limit - spent)
+        self.warm_up.plan(steps, limit, self._responses.thoroughness)
+        self.stage = "warmup"
+
+    def _plan_draws(self, fault: Problem | None, spent: int) -> None:
+        limit = spent + self._budget(is_open_ended=self.goal.wanted.draws is None)
+        self.goal.plan(limit, fault, watch=bool(self._responses))
+        self.stage, self.problems = "sampling", ()
+
+    def _warm_up(self) -> Iterator[Step]:
+        yield from self.warm_up.advance()
+        self._new_record(self.goal.wanted)
+        self._plan_draws(self.warm_up.problem, spent=0)
+
+    def _draw(self) -> Iterator[Step]:
+        goal = self.goal
+        yield from goal.fill()
+        health = goal.check()
+        # Starting over takes at least as much again.
+        can_start_over = 2 * self.chains.evaluations < goal.limit and not goal.fault
+        if can_start_over and (
+            event := self._responses.respond(self.chains, self.record, health, goal.least_length)
+        ):
+            self.warm_up.note(event)
+            self.seconds = {"warmup": sum(self.seconds.values()), "sampling": 0.0}
+            self._new_record(goal.wanted)
+            self._plan_warm_up()
+        elif not goal.goes_on(health):
+            self.problems = (goal.fault,) if goal.fault else health.problems(goal.stopped_by)
+            self.record.kept.release()
+            self.stage = "done"
+
+    def _clock(self) -> float:
+        return time.perf_counter() - self.chains.compile_seconds
+
+    def _charge(self, stage: str, since: float) -> float:
+        now = self._clock()
+        self.seconds = {**self.seconds, stage: self.seconds[stage] + now - since}
+        return now

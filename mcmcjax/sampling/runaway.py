@@ -1,9 +1,10 @@
 """Signs that the density has no finite integral, so that the chains leave and never return."""
 
+import jax
 import numpy as np
 
 from mcmcjax.adaptation.window import typical_drop
-from mcmcjax.core.arrays import PyTree
+from mcmcjax.core.arrays import PyTree, is_continuous
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.layout import Layout
 from mcmcjax.sampling import describe
@@ -16,10 +17,15 @@ _FARTHEST = {"float32": 1e17, "float64": 1e40}
 _LONGEST_RIDGE = 1e10
 # One wild chain in burn-in is no proof, so it takes this share of them.
 _QUORUM = 0.25
+# Within this of zero no constraint overflows, and a runaway will show later if there is one.
+_NEARBY = 50
 
 
 def find_runaway(chains: Chains) -> Problem | None:
     """Name the parameters in which the chains run away, if they do."""
+    leaves = filter(is_continuous, jax.tree.leaves(chains.states.position))
+    if all(leaf.min(initial=0) > -_NEARBY and leaf.max(initial=0) < _NEARBY for leaf in leaves):
+        return None
     names = _out_of_range(chains)
     if isinstance(chains.states, Point):
         names = names or _endless_ridge(chains) or _endless_ray(chains)

@@ -1,18 +1,22 @@
 """The function that most users call."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
-from mcmcjax.core.arrays import PyTree
+from mcmcjax.core.arrays import PyTree, take
 from mcmcjax.core.kernel import Kernel, check_kernel
 from mcmcjax.core.target import Target
-from mcmcjax.sampling.describe import take
-from mcmcjax.sampling.fit import Fit, right_or_loud
+from mcmcjax.sampling.captures import Captures
+from mcmcjax.sampling.conduct import conduct, right_or_loud
+from mcmcjax.sampling.fit import Fit
+from mcmcjax.sampling.identity import identity
 from mcmcjax.sampling.model import traceable_models, working_precision
-from mcmcjax.sampling.progress import progress_bar
+from mcmcjax.sampling.progress import Progress
 from mcmcjax.sampling.run import Run
-from mcmcjax.sampling.settings import Settings
+from mcmcjax.sampling.settings import Length, Settings
 from mcmcjax.sampling.starts import Starts
+from mcmcjax.sampling.storage import Storage
 
 DEFAULT_ESS = 1000
 
@@ -33,8 +37,11 @@ def sample(
     seed: Any = None,
     thin: int = 1,
     observe: Callable[[PyTree], PyTree] | None = None,
+    keep: str = "draws",
+    store: Any = None,
     progress: bool | None = None,
     dtype: Any = None,
+    devices: Any = None,
 ) -> Fit:
     """Draw from a density until the chains have converged, or raise `SamplingError`.
 
@@ -59,28 +66,49 @@ def sample(
         seed: an int or a JAX key. None for fresh entropy, recorded as `fit.seed`.
         thin: keep one draw in this many.
         observe: `params -> pytree`, the quantities to record and judge in place of the parameters.
+        keep: "draws", or "moments" for only the means and variances, with their diagnostics.
+        store: a directory to stream the run to. The same call resumes it, and `load` reads it.
         progress: whether to show a bar. None shows one in a terminal or a notebook.
         dtype: "float32" or "float64". None is float64 on a CPU; an accelerator starts in float32
             and moves to float64 if round-off matters.
+        devices: some of `jax.devices()`, or how many of them, to share the chains. None for all.
     """
     if draws is not None and ess not in (DEFAULT_ESS, None):
         raise ValueError("Give ess or draws, not both.")
-    settings = Settings(ess, draws, warmup, max_evaluations, seed, thin, observe, progress)
     if kernel is not None:
         check_kernel(kernel)
-    if not isinstance(log_density, Target):
-        target = Target(log_density, data, constraints)
-    elif data is None and constraints is None:
-        target = log_density
-    else:
-        raise ValueError("A Target has its own data and constraints; give them to mj.Target.")
+    target = _target(log_density, data, constraints)
+    storage = None if store is None else Storage(store)
+    if storage:
+        seed = storage.stored_seed() if seed is None else seed
+        chains = storage.stored("chains") if chains is None and starts is None else chains
+    length = Length.checked(ess, draws, max_evaluations)
+    settings = Settings(length, warmup, seed, thin, observe, keep, progress, devices)
     first_points = Starts.of(target, init, starts, chains)
 
-    with progress_bar(progress) as bar:
-        for model in traceable_models(target, take(first_points.positions, 0), dtype):
+    captures = Captures(target, kernel, observe)
+    with captures.compiling_afresh_if_changed(), Progress(progress) as bar, ExitStack() as held:
+        models = traceable_models(target, take(first_points.positions, 0), dtype)
+        for attempt, model in enumerate(models):
             with working_precision(model.dtype):
                 run = Run(model, kernel, first_points, settings)
-                run.complete(bar)
+                if storage and attempt == 0:
+                    held.enter_context(
+                        storage.claimed(identity(model, kernel, first_points, settings))
+                    )
+                if storage and storage.has_given_up(model.dtype):
+                    continue
+                if storage:
+                    storage.resume(run)
+                conduct(run, bar, storage, captures)
             if not (run.has_round_off and model.dtype == "float32"):
                 break
-    return right_or_loud(run)
+    return right_or_loud(run, storage, captures)
+
+
+def _target(log_density: Any, data: PyTree, constraints: PyTree) -> Target:
+    if not isinstance(log_density, Target):
+        return Target(log_density, data, constraints)
+    if data is not None or constraints is not None:
+        raise ValueError("A Target has its own data and constraints; give them to mj.Target.")
+    return log_density

@@ -4,43 +4,66 @@ import dataclasses
 import numbers
 import secrets
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from mcmcjax.core import precision
 from mcmcjax.core.arguments import check_between, whole_number
 from mcmcjax.core.arrays import PyTree
 from mcmcjax.core.noise import seed_of
+from mcmcjax.sampling.machine import chosen_devices
 
 CPU_CHAINS, ACCELERATOR_CHAINS = 16, 2048
+
+
+class Length(NamedTuple):
+    """How long to draw: until an ESS or for a number of draws, within a budget."""
+
+    ess: float | None
+    draws: int | None
+    max_evaluations: int | None
+
+    @classmethod
+    def checked(cls, ess: Any, draws: Any, max_evaluations: Any) -> Self:
+        if ess is None and draws is None:
+            raise ValueError("Give a number for ess or for draws.")
+        check_between("ess", ess, 0, np.inf)
+        return cls(
+            float(ess) if draws is None else None,
+            _optional_count("draws", draws, minimum=1),
+            _optional_count("max_evaluations", max_evaluations, minimum=1),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """What a run was asked for."""
 
-    ess: float
-    draws: int | None
+    length: Length
     warmup: int | None
-    max_evaluations: int | None
     seed: Any
     thin: int
     observe: Callable[[PyTree], PyTree] | None
+    keep: str
     progress: bool | None
+    devices: Any
 
     def __post_init__(self) -> None:
-        if self.ess is None and self.draws is None:
-            raise ValueError("Give a number for ess or for draws.")
-        check_between("ess", self.ess, 0, np.inf)
-        for name, minimum in ("draws", 1), ("warmup", 0), ("max_evaluations", 1), ("thin", 1):
-            if getattr(self, name) is not None or name == "thin":
-                object.__setattr__(self, name, whole_number(name, getattr(self, name), minimum))
         if not (self.observe is None or callable(self.observe)):
             raise TypeError(f"observe must be a function of the parameters, got {self.observe!r}.")
+        if self.keep not in ("draws", "moments"):
+            raise ValueError(f'keep must be "draws" or "moments", got {self.keep!r}.')
         if self.progress not in (None, True, False):
             raise TypeError(f"progress must be True, False or None, got {self.progress!r}.")
-        object.__setattr__(self, "seed", _checked_seed(self.seed))
+        vars(self).update(
+            warmup=_optional_count("warmup", self.warmup, minimum=0),
+            thin=whole_number("thin", self.thin, minimum=1),
+            devices=chosen_devices(self.devices),
+            seed=checked_seed(self.seed),
+        )
 
     def generator(self) -> np.random.Generator:
         """The source of all of a run's randomness."""
@@ -60,9 +83,17 @@ def default_budget(chains: int, model_size: int) -> int:
     return max(100_000 * chains, 10**11 // (200 + model_size))
 
 
-def _checked_seed(seed: Any) -> Any:
+def _optional_count(name: str, value: Any, minimum: int) -> int | None:
+    return None if value is None else whole_number(name, value, minimum)
+
+
+def checked_seed(seed: Any) -> Any:
+    """An int or a key as it is, and for None fresh entropy, the same in every process."""
     if seed is None:
-        return secrets.randbits(63)
+        words = np.array([secrets.randbits(31), secrets.randbits(32)], np.uint32)
+        if jax.process_count() > 1:
+            words = multihost_utils.broadcast_one_to_all(words)
+        return int(words[0]) << 32 | int(words[1])
     if isinstance(seed, numbers.Real):
         return whole_number("seed", seed, minimum=0)
     try:
@@ -70,3 +101,6 @@ def _checked_seed(seed: Any) -> Any:
     except (TypeError, ValueError) as error:
         raise TypeError(f"seed must be an int or one JAX key, got {seed!r}.") from error
     return seed
+
+
+_checked_seed = checked_seed

@@ -1,6 +1,7 @@
 """Where the chains start: the user's `starts`, or points dispersed around `init`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,18 +9,23 @@ import jax
 import numpy as np
 
 from mcmcjax.core.arguments import whole_number
-from mcmcjax.core.arrays import PyTree, cast_floats, is_continuous
+from mcmcjax.core.arrays import PyTree, cast_floats, is_continuous, take
+from mcmcjax.core.constraint import Constraint
 from mcmcjax.core.data import as_array, is_number_list
-from mcmcjax.core.kernel import Fault, fault_of
-from mcmcjax.core.layout import Layout, named_leaves, path_name
+from mcmcjax.core.kernel import Fault, Kernel, fault_of
+from mcmcjax.core.layout import Layout, covers, named_leaves, path_name
 from mcmcjax.core.target import Target
-from mcmcjax.sampling.describe import NAN_GRADIENT_REMEDY, describe_point, non_finite_gradient, take
+from mcmcjax.kernels.enumerate import Enumerate
+from mcmcjax.kernels.gibbs import Gibbs
+from mcmcjax.sampling.describe import NAN_GRADIENT_REMEDY, describe_point, non_finite_gradient
+from mcmcjax.sampling.machine import gigabytes, host_memory
 from mcmcjax.sampling.model import Model
 from mcmcjax.sampling.settings import default_chains
 
 RADIUS = 2.0
 REDRAWS = 100
 MANY_CHAINS = 128
+_BYTES_PER_COORDINATE = 200  # in the states and the windows of the warm-up
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +38,14 @@ class Starts:
 
     @classmethod
     def of(cls, target: Target, init: PyTree, starts: PyTree, chains: Any) -> Self:
+        init = target.init if init is None and starts is None else init
         if (init is None) == (starts is None):
             raise ValueError("Give either init (one point) or starts (one point for each chain).")
         chains = None if chains is None else whole_number("chains", chains, minimum=1)
         if init is not None:
             centre = target.unconstrain(_clean("init", init))
             count = chains or default_chains(Layout.of(centre).size)
+            _refuse_if_too_many(count, Layout.of(centre).size)
             positions = jax.tree.map(lambda u: np.broadcast_to(u, (count, *np.shape(u))), centre)
             labels = np.arange(count) * int(np.clip(count // 64, 16, 64)) // count
             return cls(positions, True, labels if count >= MANY_CHAINS else None)
@@ -55,7 +63,11 @@ class Starts:
         return len(jax.tree.leaves(self.positions)[0])
 
     def states(
-        self, model: Model, evaluate: Callable[[PyTree], Any], rng: np.random.Generator
+        self,
+        model: Model,
+        kernel: Kernel,
+        evaluate: Callable[[PyTree], Any],
+        rng: np.random.Generator,
     ) -> Any:
         """The chains' first states, all with a finite density and gradient."""
         centres = cast_floats(self.positions, model.dtype)
@@ -65,7 +77,8 @@ class Starts:
                 raise ValueError(_explain(model, states, chain, f"the start of chain {chain}"))
             return states
 
-        positions, radius = self._around(centres, RADIUS, rng), RADIUS
+        around = functools.partial(self._around, model.target, _enumerated(kernel), rng)
+        positions, radius = around(centres, RADIUS), RADIUS
         for attempt in range(REDRAWS):
             states = evaluate(positions)
             faults = fault_of(states)
@@ -81,23 +94,52 @@ class Starts:
                 centres, anchored = take(positions, anchor), True
             # Close in on a point that is known to be good.
             radius *= 0.5 if anchored and attempt >= 4 else 1.0
-            positions = _where(faults > 0, self._around(centres, radius, rng), positions)
+            positions = _where(faults > 0, around(centres, radius), positions)
         if anchored:
             raise ValueError(_explain(model, states, faults.argmax(), "points next to init"))
         raise ValueError(
             _explain(model, at_init, 0, "init, and unusable at all points tried near it")
         )
 
-    def _around(self, centres: PyTree, radius: float, rng: np.random.Generator) -> PyTree:
+    def _around(
+        self,
+        target: Target,
+        enumerated: list[str],
+        rng: np.random.Generator,
+        centres: PyTree,
+        radius: float,
+    ) -> PyTree:
         labels = np.arange(self.count) if self.superchains is None else self.superchains
 
-        def scatter(u: np.ndarray) -> np.ndarray:
-            if not is_continuous(u):
+        def scatter(name: str, constraint: Constraint, u: np.ndarray) -> np.ndarray:
+            offsets = rng.uniform(-radius, radius, (labels.max() + 1, *u.shape[1:]))[labels]
+            if is_continuous(u):
+                return (u + offsets).astype(u.dtype)
+            # A proposal of the user's may keep to a subset, such as permutations or spins of ±1.
+            if not any(covers(key, name) for key in enumerated):
                 return u
-            offsets = rng.uniform(-radius, radius, (labels.max() + 1, *u.shape[1:]))
-            return (u + offsets[labels]).astype(u.dtype)
+            if u.dtype == bool:
+                return u ^ (np.abs(offsets) > 1)
+            return np.asarray(constraint.constrain(u + offsets.round().astype(u.dtype))[0])
 
-        return jax.tree.map(scatter, centres)
+        scattered = (scatter(*parameter) for parameter in target.parameters(centres))
+        return jax.tree.structure(centres).unflatten(scattered)
+
+
+def _enumerated(kernel: Kernel) -> list[str]:
+    """The names of the blocks whose kernel tries all their values."""
+    if not isinstance(kernel, Gibbs):
+        return [""] * isinstance(kernel, Enumerate)
+    blocks = (block for block in kernel.blocks if isinstance(block.kernel, Enumerate))
+    return [name for block in blocks for name in block.each_name]
+
+
+def _refuse_if_too_many(chains: int, dimension: int) -> None:
+    if (size := chains * dimension * _BYTES_PER_COORDINATE) > host_memory():
+        raise ValueError(
+            f"{chains:,} chains of {dimension:,} coordinates need {gigabytes(size)} to run, and "
+            f"this machine has {gigabytes(host_memory())}. Use fewer chains."
+        )
 
 
 def _clean(argument: str, tree: PyTree) -> PyTree:
@@ -149,7 +191,7 @@ def _where(chains: np.ndarray, chosen: PyTree, others: PyTree) -> PyTree:
 def _explain(model: Model, states: Any, chain: Any, where: str) -> str:
     state = take(states, chain)
     point = describe_point(model.target, state.position)
-    if np.isfinite(state.log_density):
+    if np.isfinite(state.log_density) and hasattr(state, "gradient"):
         cause, remedy = (
             f"The gradient for {non_finite_gradient(state)} is not finite",
             NAN_GRADIENT_REMEDY,

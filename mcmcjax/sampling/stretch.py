@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple, Self
 
-import jax
 import numpy as np
 
+from mcmcjax.core.arrays import take
 from mcmcjax.core.kernel import Fault
-from mcmcjax.sampling.describe import take
 
 
 class Tally(NamedTuple):
@@ -34,18 +33,12 @@ class Stretch(NamedTuple):
     unthinned: tuple[Any, Any]
 
     @classmethod
-    def of(cls, states: Any, infos: Any, kept: slice) -> Self:
-        steps = len(infos.acceptance_rate)
-        n_steps, fault = getattr(infos, "n_steps", None), getattr(infos, "fault", None)
+    def of(cls, states: Any, infos: Any, evaluations: int, kept: slice) -> Self:
+        fault = getattr(infos, "fault", None)
         tally = Tally(
-            steps,
-            steps if n_steps is None else int(n_steps.max(1).sum()),
+            len(infos.acceptance_rate),
+            evaluations,
             infos.acceptance_rate.sum(0, dtype=float),
             np.bincount([0] if fault is None else fault.ravel(), minlength=len(Fault)),
         )
         return cls(*take((states, infos), kept), tally, (states, infos))
-
-
-def concatenate(parts: list[Any], axis: int) -> Any:
-    """Pytrees of one structure, joined leaf by leaf."""
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis), *parts)

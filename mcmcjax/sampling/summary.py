@@ -1,15 +1,15 @@
 """The table of estimates and diagnostics for each scalar quantity."""
 
 import dataclasses
+import html
 import math
 from typing import Any
 
 import numpy as np
 
-from mcmcjax.diagnostics.quantities import Quantities, each_quantity
+from mcmcjax.core import extras
 
 COLUMNS = ("mean", "sd", "q5", "q50", "q95", "mcse", "ess_bulk", "ess_tail", "rhat")
-SHORT_CHAIN = 100
 _MOST_PRINTED_ROWS = 60
 
 
@@ -21,24 +21,6 @@ class Summary:
     columns: dict[str, np.ndarray]
     notes: tuple[str, ...] = ()
 
-    @classmethod
-    def of(cls, names: list[str], draws: np.ndarray, superchains: Any) -> "Summary":
-        """The summary of draws with axes (chain, draw, quantity)."""
-
-        def describe(batch: Quantities) -> list[np.ndarray]:
-            return [
-                batch.series.mean((1, 2)),
-                batch.sd(),
-                *batch.quantiles((0.05, 0.5, 0.95)),
-                batch.mcse(),
-                *convergence(batch, superchains),
-            ]
-
-        values = np.full((len(COLUMNS), len(names)), np.nan)
-        if draws.size:
-            values = each_quantity(describe, draws, has_short_chains(draws, superchains))
-        return cls(names, dict(zip(COLUMNS, values, strict=True)))
-
     def __getitem__(self, column: str) -> np.ndarray:
         return self.columns[column]
 
@@ -47,24 +29,47 @@ class Summary:
         index = self.names.index(name)
         return {column: float(values[index]) for column, values in self.columns.items()}
 
+    def to_pandas(self) -> Any:
+        """The table as a data frame, indexed by name."""
+        return extras.require("pandas", extra="arviz").DataFrame(self.columns, index=self.names)
+
     def __repr__(self) -> str:
         return self.table(_MOST_PRINTED_ROWS)
 
     def table(self, most_rows: int | None = None) -> str:
         """The table as text. A limit keeps the first rows and those with the worst R-hat."""
-        shown = np.arange(len(self.names))
-        notes = list(self.notes)
-        if most_rows is not None and len(shown) > most_rows:
-            worst = np.argsort(-np.nan_to_num(self["rhat"], nan=1.0))[: most_rows // 4]
-            shown = np.union1d(shown[: most_rows - len(worst)], worst)
-            notes.insert(0, f"{len(self.names) - len(shown)} more rows: print(summary.table()).")
-        rows = [["", *COLUMNS], *map(self._cells, shown)]
+        rows, notes = self._shown(most_rows)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
             for row in rows
         ]
         return "\n".join(lines + ([""] if notes else []) + notes)
+
+    def _repr_html_(self) -> str:
+        def tagged(tag: str, texts: list[str]) -> str:
+            return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+
+        (heading, *rows), notes = self._shown(_MOST_PRINTED_ROWS)
+        body = "".join(f"<tr>{tagged('th', row[:1])}{tagged('td', row[1:])}</tr>" for row in rows)
+        # The classes keep MathJax from typesetting a name with dollar signs.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f"<table><thead><tr>{tagged('th', heading)}</tr></thead><tbody>{body}</tbody></table>"
+            f"{tagged('p', notes)}</div>"
+        )
+
+    def _shown(self, most_rows: int | None) -> tuple[list[list[str]], list[str]]:
+        """The heading and rows as text, and the notes."""
+        shown, notes = np.arange(len(self.names)), list(self.notes)
+        if most_rows is not None and len(shown) > most_rows:
+            worst = np.argsort(-np.nan_to_num(self["rhat"], nan=1.0))[: most_rows // 4]
+            shown = np.union1d(shown[: most_rows - len(worst)], worst)
+            notes.insert(0, f"{len(self.names) - len(shown)} more rows: print(summary.table()).")
+        rows = [["", *COLUMNS], *map(self._cells, shown)]
+        if np.isnan(self["q50"]).all():
+            rows = [[*row[:3], *row[6:]] for row in rows]
+        return rows, notes
 
     def _cells(self, index: int) -> list[str]:
         *estimates, mcse, bulk, tail, rhat = (self[column][index] for column in COLUMNS)
@@ -74,17 +79,6 @@ class Summary:
             _rounded(mcse, scale=10 * mcse),
             *(f"{bulk:.0f}", f"{tail:.0f}", f"{rhat:.3f}"),
         ]
-
-
-def convergence(batch: Quantities, superchains: Any) -> list[np.ndarray]:
-    """Bulk ESS, tail ESS and R-hat, which is nested if there are superchains."""
-    rhat = batch.rhat() if superchains is None else batch.nested_rhat(superchains)
-    return [batch.ess_bulk(), batch.ess_tail(), rhat]
-
-
-def has_short_chains(draws: np.ndarray, superchains: Any) -> bool:
-    """Whether the chains are many, and too short for their autocorrelation to be estimated."""
-    return superchains is not None and draws.shape[1] < SHORT_CHAIN
 
 
 def _rounded(value: float, scale: float) -> str:

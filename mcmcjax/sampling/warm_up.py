@@ -2,21 +2,23 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from mcmcjax.adaptation.schedule import burn_in_steps, fixed_schedule, window_rows
+from mcmcjax.adaptation.schedule import Stage, burn_in_steps, fixed_schedule, window_rows
 from mcmcjax.adaptation.window import Phase, Window
-from mcmcjax.core.arrays import cast_floats
+from mcmcjax.core.arrays import count_values, is_continuous
+from mcmcjax.core.resumable import Resumable
 from mcmcjax.sampling.burn_in import BurnIn
 from mcmcjax.sampling.chains import Chains
 from mcmcjax.sampling.faults import find_fault
 from mcmcjax.sampling.problems import Problem
-from mcmcjax.sampling.progress import Progress
+from mcmcjax.sampling.progress import Step
 from mcmcjax.sampling.round_off import find_round_off
-from mcmcjax.sampling.stretch import Tally, concatenate
+from mcmcjax.sampling.stretch import Tally
 
 LONGEST_BURN_IN = 3000  # in units of the kernel's memory
 MOST_TUNING_WINDOWS = 5
@@ -37,110 +39,115 @@ class Tuning:
     events: tuple[str, ...]
 
 
-class _Stop(Exception):
-    """The warm-up cannot go on: the budget is spent, or the density has a `Problem`."""
+class WarmUp(Resumable):
+    """Tunes the kernel of some chains, window by window, as often as it is asked to."""
 
-    def __init__(self, problem: Problem | None) -> None:
-        self.problem = problem
-
-
-class WarmUp:
-    """Tunes the kernel of some chains, as often as it is asked to, and remembers how it went."""
+    saved = (
+        *("problem", "_burn_in", "_history", "_events"),
+        *("_steps", "_limit", "_thoroughness", "_windows", "_stage", "_rows", "_tally"),
+    )
 
     def __init__(self, chains: Chains, superchains: Any, rng: np.random.Generator) -> None:
-        self.chains, self.superchains, self.rng = chains, superchains, rng
-        self._history: list[tuple[str, int, float, float, float]] = []
-        self._events: list[str] = []
+        self._chains = chains
+        self._burn_in = BurnIn(chains, superchains, rng, self.note)
+        self._history: tuple[tuple[str, int, float, float, float], ...] = ()
+        self._events: tuple[str, ...] = ()
+        self.plan(0, math.inf, 1)
 
-    def run(
-        self, steps: int | None, limit: float, progress: Progress, thoroughness: int
-    ) -> Problem | None:
-        """Warm up for `steps` transitions or until tuned, within `limit` evaluations."""
-        stages = _Stages(self, limit, progress)
-        problem = None
-        try:
-            if steps is None:
-                stages.burn_in()
-                stages.tune(thoroughness)
+    @property
+    def is_under_way(self) -> bool:
+        return self._stage is not None
+
+    def plan(self, steps: int | None, limit: float, thoroughness: int) -> None:
+        """Prepare to warm up for `steps` transitions or until tuned, within `limit` evaluations."""
+        self._steps, self._limit, self._thoroughness = steps, limit, thoroughness
+        self.problem: Problem | None = None
+        self._windows = 0  # so far: of a fixed schedule, or else of the phase TUNE
+        self._burn_in.reset()
+        self._open(self._next_stage(None))
+
+    def advance(self) -> Iterator[Step]:
+        """Run what is left of the plan, block by block. A fault of the density ends it."""
+        chains = self._chains
+        while self._stage is not None:
+            phase, steps = Phase(self._stage.phase), self._stage.steps
+            stride = math.ceil(steps / window_rows(chains.count, count_values(chains.states)))
+            for stretch in chains.blocks(self._tally.steps, steps, stride, self._limit):
+                self.problem = find_fault(chains, stretch, phase)
+                if self.problem:
+                    break
+                kept = jax.tree.leaves((stretch.states, stretch.infos))
+                self._rows += ([np.array(leaf) for leaf in kept],)
+                self._tally = self._tally.plus(stretch.tally)
+                yield Step(phase, stretch.tally, self._elapsed, self._steps)
+            if self._tally.steps == steps:
+                self._open(self._close(phase, stride))
             else:
-                stages.follow_schedule(steps)
-        except _Stop as stop:
-            problem = stop.problem
-        self.chains.begin(Phase.SAMPLE)
-        return problem
+                if not self.problem:
+                    self.note("the warm-up ran out of its share of max_evaluations.")
+                self._open(None)
 
     def note(self, event: str) -> None:
-        self._events.append(f"After {int(self.chains.carry.clock)} transitions: {event}")
-
-    def log(self, phase: Phase, steps: int, acceptance: float) -> None:
-        settings = (
-            getattr(self.chains.kernel, n, None) for n in ("step_size", "trajectory_length")
-        )
-        step_size, length = (math.nan if v is None else float(np.mean(v)) for v in settings)
-        self._history.append((phase.name.lower(), steps, step_size, length, acceptance))
+        self._events += (f"After {int(self._chains.carry.clock)} transitions: {event}",)
 
     def report(self) -> Tuning:
         columns = zip(*self._history, strict=True) if self._history else [()] * 5
-        return Tuning(*map(np.array, columns), events=tuple(self._events))
+        return Tuning(*map(np.array, columns), events=self._events)  # type: ignore[misc]
 
+    @property
+    def _elapsed(self) -> int:
+        """The transitions so far of a fixed schedule."""
+        done = self._history[len(self._history) - self._windows :]
+        return sum(steps for _, steps, *_ in done) + self._tally.steps
 
-class _Stages:
-    """One pass through the phases of the warm-up."""
+    def _open(self, stage: Stage | None) -> None:
+        self._stage, self._tally = stage, Tally.none(self._chains.count)
+        self._rows: tuple[list[np.ndarray], ...] = ()
+        if self._steps != 0:
+            self._chains.begin(Phase.SAMPLE if stage is None else stage.phase)
 
-    def __init__(self, warm_up: WarmUp, limit: float, progress: Progress) -> None:
-        self._warm_up, self._chains = warm_up, warm_up.chains
-        self._limit, self._progress = limit, progress
-        self._burn_in = BurnIn(warm_up.chains, warm_up.superchains, warm_up.rng, warm_up.note)
-
-    def burn_in(self) -> None:
-        chains, burn_in = self._chains, self._burn_in
-        while burn_in.elapsed < LONGEST_BURN_IN * chains.memory:
-            self._window(Phase.BURN_IN, burn_in_steps(burn_in.elapsed, chains.memory))
-            if burn_in.is_over and chains.carry.adapter.settled():
-                break
-
-    def tune(self, thoroughness: int) -> None:
-        chains = self._chains
-        # Few chains need longer windows to see as many independent points.
-        unit = thoroughness * chains.memory * max(16, 256 / chains.count)
-        for doubling in range(MOST_TUNING_WINDOWS - thoroughness.bit_length() + 1):
-            window = self._window(Phase.TUNE, math.ceil(unit * 2**doubling))
-            if doubling == 0:
-                _stop_for(find_round_off(chains, window))
-            elif chains.carry.adapter.settled():
-                break
-        self._window(Phase.SETTLE, math.ceil(max(unit / 2, 20, 600 / chains.count)))
-
-    def follow_schedule(self, steps: int) -> None:
-        for stage in fixed_schedule(steps, self._chains.memory):
-            window = self._window(*stage)
-        _stop_for(find_round_off(self._chains, window))
-
-    def _window(self, phase: Phase, steps: int) -> Window:
-        chains = self._chains
-        chains.begin(phase)
-        stride = math.ceil(steps / window_rows(chains.count))
-        rows, tally = [], Tally.none(chains.count)
-        for stretch in chains.blocks(steps, stride, self._limit):
-            self._progress.advance(phase, stretch.tally)
-            _stop_for(find_fault(chains, stretch, phase))
-            rows.append(jax.tree.map(np.ascontiguousarray, (stretch.states, stretch.infos)))
-            tally = tally.plus(stretch.tally)
-        if tally.steps < steps:
-            self._warm_up.note("the warm-up ran out of its share of max_evaluations.")
-            raise _Stop(None)
-        self._warm_up.log(phase, steps, tally.acceptance.mean() / steps)
-
-        states, infos = cast_floats(concatenate(rows, axis=0), float)
-        filled = np.ones(len(infos.acceptance_rate))
+    def _close(self, phase: Phase, stride: int) -> Stage | None:
+        """Learn from the window that has just ended, and choose the next."""
+        chains, steps = self._chains, self._tally.steps
+        self._log(phase, steps)
+        states, infos = jax.tree.structure(chains.blank_rows).unflatten(
+            np.concatenate(parts, dtype=float if is_continuous(parts[0]) else None)
+            for parts in zip(*self._rows, strict=True)
+        )
+        self._rows, filled = (), np.ones(len(infos.acceptance_rate))
         window = Window.of(states, infos, filled, phase, min(stride / chains.memory, 1.0))
         if phase < Phase.SETTLE:
             chains.refit(window)
         if phase == Phase.BURN_IN:
             self._burn_in.observe(window, steps)
-        return window
+        self._windows += phase == Phase.TUNE or self._steps is not None
 
+        stage = self._next_stage(phase)
+        if stage is None if self._steps else (phase, self._windows) == (Phase.TUNE, 1):
+            self.problem = find_round_off(chains, window)
+        return None if self.problem else stage
 
-def _stop_for(problem: Problem | None) -> None:
-    if problem is not None:
-        raise _Stop(problem)
+    def _next_stage(self, last: Phase | None) -> Stage | None:
+        chains, burn_in, memory = self._chains, self._burn_in, self._chains.memory
+        if self._steps is not None:
+            return next(iter(fixed_schedule(self._steps, memory)[self._windows :]), None)
+        if last == Phase.SETTLE:
+            return None
+        is_settled = last is not None and chains.carry.adapter.settled()
+        if last != Phase.TUNE:
+            if not (burn_in.is_over and is_settled) and burn_in.elapsed < LONGEST_BURN_IN * memory:
+                return Stage(Phase.BURN_IN, burn_in_steps(burn_in.elapsed, memory))
+
+        # Few chains need longer windows to see as many independent points.
+        unit = self._thoroughness * memory * max(16, 256 / chains.count)
+        most = MOST_TUNING_WINDOWS - self._thoroughness.bit_length() + 1
+        if self._windows < (2 if is_settled else most):
+            return Stage(Phase.TUNE, math.ceil(unit * 2**self._windows))
+        return Stage(Phase.SETTLE, math.ceil(max(unit / 2, 20, 600 / chains.count)))
+
+    def _log(self, phase: Phase, steps: int) -> None:
+        kernel = self._chains.kernel
+        settings = (getattr(kernel, name, None) for name in ("step_size", "trajectory_length"))
+        step_size, length = (math.nan if v is None else float(np.mean(v)) for v in settings)
+        acceptance = float(self._tally.acceptance.mean() / steps)
+        self._history += ((phase.name.lower(), steps, step_size, length, acceptance),)

@@ -1,0 +1,114 @@
+"""Every draw and its statistics, kept in memory."""
+
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from mcmcjax.core.arrays import PyTree, take
+from mcmcjax.core.layout import Layout
+from mcmcjax.core.resumable import Resumable
+from mcmcjax.diagnostics.quantities import Quantities, each_quantity
+
+SHORT_CHAIN = 100
+
+
+class Draws(Resumable):
+    """Arrays with axes (chain, draw, ...) and room to grow. A store saves them, not a snapshot."""
+
+    def __init__(self, values: PyTree, stats: dict[str, np.ndarray]) -> None:
+        self._layout = Layout.of(values, batch_axes=2)
+        self._buffers = values, stats
+        self.length = jax.tree.leaves(values)[0].shape[1]
+        self._columns: np.ndarray | None = None
+
+    @property
+    def values(self) -> PyTree:
+        return take(self._buffers[0], np.s_[:, : self.length])
+
+    @property
+    def stats(self) -> dict[str, np.ndarray]:
+        return take(self._buffers[1], np.s_[:, : self.length])
+
+    @property
+    def bytes_per_draw(self) -> int:
+        """Of all chains, with the flat copy that the diagnostics read."""
+        leaves = jax.tree.leaves(self._buffers)
+        chains = len(leaves[0])
+        own = sum(leaf.itemsize * np.prod(leaf.shape[2:], dtype=int) for leaf in leaves)
+        return int(chains * 2 * own)
+
+    def fork(self) -> Self:
+        """A copy that can grow without changing this one."""
+        return type(self)(self.values, self.stats)
+
+    def reserve(self, length: int) -> None:
+        def grown(buffer: np.ndarray) -> np.ndarray:
+            if buffer.shape[1] >= length:
+                return buffer
+            larger = np.empty((len(buffer), length, *buffer.shape[2:]), buffer.dtype)
+            larger[:, : self.length] = buffer[:, : self.length]
+            return larger
+
+        self._columns = None
+        self._buffers = jax.tree.map(grown, self._buffers)
+
+    def add(self, values: PyTree, stats: dict[str, np.ndarray]) -> None:
+        """Append rows with axes (draw, chain, ...), for which there is room."""
+        end = self.length + len(jax.tree.leaves(values)[0])
+        for buffer, rows in zip(
+            *map(jax.tree.leaves, (self._buffers, (values, stats))), strict=True
+        ):
+            buffer[:, self.length : end] = rows.swapaxes(0, 1)
+        self.length, self._columns = end, None
+
+    def varying(self) -> np.ndarray:
+        """The indices of the scalar quantities that are not constant."""
+        columns = self._chosen(slice(None))
+        differs = (columns[:, -1:] != columns[:1, :1]).any((0, 1))
+        rest = columns[..., ~differs]
+        differs[~differs] = (rest != rest[:1, :1]).any((0, 1))
+        return np.flatnonzero(differs)
+
+    def is_finite(self, chosen: np.ndarray) -> np.ndarray:
+        return np.array([np.isfinite(self._chosen(index)).all() for index in chosen], bool)
+
+    def halves(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and sd in each half of each chain, with axes (chain, half, quantity)."""
+        draws, half = self._chosen(chosen), self.length // 2
+        halves = draws[:, : 2 * half].reshape(len(draws), 2, half, -1).astype(float)
+        return halves.mean(2), (halves - halves[:, :, :1]).std(2)
+
+    def convergence(self, chosen: np.ndarray, superchains: Any) -> np.ndarray:
+        """Rows of bulk ESS, tail ESS and R-hat, which is nested if there are superchains."""
+        every = len(chosen) == self._layout.size
+        columns = self._chosen(slice(None) if every else chosen)
+        return self._each(lambda batch: _convergence(batch, superchains), columns, superchains)
+
+    def table(self, superchains: Any) -> np.ndarray:
+        """The columns of the summary, one in each row."""
+
+        def describe(batch: Quantities) -> list[np.ndarray]:
+            mean, quantiles = batch.series.mean((1, 2)), batch.quantiles((0.05, 0.5, 0.95))
+            return [mean, batch.sd(), *quantiles, batch.mcse(), *_convergence(batch, superchains)]
+
+        return self._each(describe, self._chosen(slice(None)), superchains)
+
+    def release(self) -> None:
+        """Drop the flat copy."""
+        self._columns = None
+
+    def _chosen(self, chosen: Any) -> np.ndarray:
+        if self._columns is None:
+            self._columns = np.asarray(self._layout.ravel(self.values))
+        return self._columns[..., chosen]
+
+    def _each(self, statistic: Any, columns: np.ndarray, superchains: Any) -> np.ndarray:
+        # Many short chains tell more by their spread than by their autocorrelation.
+        is_short = superchains is not None and self.length < SHORT_CHAIN
+        return each_quantity(statistic, columns, is_short)
+
+
+def _convergence(batch: Quantities, superchains: Any) -> list[np.ndarray]:
+    rhat = batch.rhat() if superchains is None else batch.nested_rhat(superchains)
+    return [batch.ess_bulk(), batch.ess_tail(), rhat]

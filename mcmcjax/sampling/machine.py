@@ -1,0 +1,48 @@
+"""What the machine has to offer: devices, cores and memory."""
+
+import numbers
+from typing import Any
+
+import jax
+import psutil
+
+from mcmcjax.core.arguments import whole_number
+
+_CPU_WORKING_MEMORY = 1 << 31
+
+
+def chosen_devices(devices: Any) -> list[Any]:
+    """The devices that an argument names: all for None, the first few for a count."""
+    available = jax.devices()
+    if isinstance(devices, numbers.Real):
+        if whole_number("devices", devices, minimum=1) > len(available):
+            raise ValueError(f"devices is {devices}, but JAX has only {available}.")
+        return available[: int(devices)]  # type: ignore[call-overload]
+    devices = available if devices is None else devices
+    chosen = list(devices) if isinstance(devices, list | tuple) else [devices]
+    if not (chosen and all(isinstance(device, jax.Device) for device in chosen)):
+        raise TypeError(f"devices must be a count, or some of jax.devices(), got {devices!r}.")
+    if len(set(chosen)) < len(chosen):
+        raise ValueError("devices holds the same device twice.")
+    return chosen
+
+
+def count_cores() -> int:
+    """The cores that this process may use."""
+    affinity = getattr(psutil.Process(), "cpu_affinity", None)  # macOS has none
+    return len(affinity()) if affinity else psutil.cpu_count()
+
+
+def working_memory(device: Any) -> int:
+    """The bytes that the chains' evaluations may take up on a device at one time."""
+    if device.platform == "cpu":
+        return _CPU_WORKING_MEMORY
+    return jax.local_devices(backend=device.platform)[0].memory_stats()["bytes_limit"] // 3
+
+
+def host_memory() -> int:
+    return psutil.virtual_memory().total
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB"

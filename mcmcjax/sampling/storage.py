@@ -1,0 +1,191 @@
+"""A run in its store: checkpoints as it goes, resuming, and `load`."""
+
+import contextlib
+import copy
+import time
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from mcmcjax.adaptation.schedule import Stage
+from mcmcjax.core.layout import Layout, named_leaves, path_name
+from mcmcjax.core.noise import seed_of
+from mcmcjax.sampling.crossings import Crossings, Exchange
+from mcmcjax.sampling.draws import Draws
+from mcmcjax.sampling.fit import Cost, Fit
+from mcmcjax.sampling.problems import Problem
+from mcmcjax.sampling.run import Run
+from mcmcjax.sampling.settings import Length
+from mcmcjax.sampling.stretch import Tally
+from mcmcjax.sampling.warm_up import Tuning
+from mcmcjax.store import Checkpoint, Codec, Store, StoreError
+
+CHECKPOINT_SECONDS = 1.0
+_MOST_SHARE_OF_TIME = 0.05  # for writing checkpoints
+_CODEC = Codec(Cost, Crossings, Exchange, Length, Problem, Stage, Tally, Tuning)
+# The fields of a fit that are stored. With "form", "length" and "table", they are the format.
+_REPORTED = (
+    "problems",
+    "rejections",
+    "superchains",
+    "tempering",
+    "tuning",
+    "cost",
+    "headline",
+    "axes",
+)
+
+
+class Storage:
+    """The store of one call. Of several processes, all read it and the first writes it."""
+
+    def __init__(self, path: Any) -> None:
+        self._store = Store(path, _CODEC)
+        self._is_writer = jax.process_index() == 0
+        self._resumed: Checkpoint | None = None
+        self._pending: Any = None
+        self._due, self._length = 0.0, 0
+
+    def stored(self, setting: str) -> Any:
+        """A setting of the run that is in the store, if there is one."""
+        return (self._store.identity() or {}).get(setting)
+
+    def stored_seed(self) -> Any:
+        seed = self.stored("seed")
+        return np.array(seed, np.uint32) if isinstance(seed, list) else seed
+
+    @contextlib.contextmanager
+    def claimed(self, identity: dict[str, Any]) -> Iterator[None]:
+        """Hold the store for a run, which must be the one in it, and read where that stood."""
+        with self._store.locked() if self._is_writer else contextlib.nullcontext():
+            stored = self._store.identity()
+            if stored is None and self._is_writer:
+                self._store.create(identity)
+            if others := [key for key in stored or () if stored[key] != identity.get(key)]:
+                raise StoreError(
+                    f"{self._store} holds another run, which differs in {', '.join(others)}. "
+                    "Repeat that call to resume it, read it with mj.load, or choose another path."
+                )
+            self._resumed = self._store.latest() if stored else None
+            yield
+
+    @contextlib.contextmanager
+    def continuing(self) -> Iterator[None]:
+        """Hold the store for more draws, if it still ends where this one left it."""
+        with self._store.locked() if self._is_writer else contextlib.nullcontext():
+            if self._is_writer and self._store.has_moved_on():
+                raise StoreError(
+                    f"{self._store} has gone on since this fit. Extend the latest one."
+                )
+            yield
+
+    def bookmark(self) -> Self:
+        """A copy that remembers how far the store is now."""
+        twin = copy.copy(self)
+        twin._store, twin._pending, twin._resumed = copy.copy(self._store), None, None
+        return twin
+
+    def has_given_up(self, dtype: np.dtype) -> bool:
+        """Whether the stored run has moved on from this precision to a higher one."""
+        return self._resumed is not None and np.dtype(self._resumed.state["dtype"]) > dtype
+
+    def resume(self, run: Run) -> None:
+        """Put a new run where the stored one stood."""
+        checkpoint, self._resumed = self._resumed, None
+        if checkpoint is None or checkpoint.state["dtype"] != run.chains.model.dtype.name:
+            return
+        run.restore(checkpoint.state["run"])
+        if isinstance(run.record.kept, Draws) and checkpoint.report["length"]:
+            values = run.record.layout.structure.unflatten(checkpoint.groups["posterior"].values())
+            run.record.kept = Draws(values, checkpoint.groups["sample_stats"])
+        self._length = run.record.length
+
+    def offer(self, run: Run, urgent: bool = False) -> None:
+        """Note a state that can be resumed from, and write it if that is due."""
+        if not self._is_writer:
+            return
+        frozen = copy.copy(run)
+        frozen.chains, frozen.record = copy.copy(run.chains), run.record.fork()
+        frozen.warm_up = copy.copy(run.warm_up)
+        self._pending = frozen, run.snapshot()
+        # Draws that a retuning discarded must leave the store before new ones take their place.
+        if urgent or time.monotonic() >= self._due or run.record.length < self._length:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._pending is None:
+            return
+        began, (run, snapshot) = time.monotonic(), self._pending
+        fit = Fit.of(run)
+        state = {"dtype": run.chains.model.dtype.name, "run": snapshot}
+        groups = {}
+        if fit.draws is not None:
+            groups = {"posterior": named_leaves(fit.draws), "sample_stats": fit.stats}
+        try:
+            self._store.write(Checkpoint(_report(fit), groups, state), finished=run.stage == "done")
+        except StoreError as error:
+            error.fit = fit
+            raise
+        self._pending, self._length, now = None, run.record.length, time.monotonic()
+        self._due = now + max(CHECKPOINT_SECONDS, (now - began) / _MOST_SHARE_OF_TIME)
+
+
+def load(path: Any) -> Fit:
+    """The fit in a store, finished or not. It is read-only: repeat the `sample` call to go on."""
+    store = Store(path, _CODEC)
+    checkpoint = store.latest(with_state=False) if store.identity() else None
+    if checkpoint is None:
+        raise StoreError(f"{store} holds no run.")
+    report, groups = checkpoint.report, checkpoint.groups
+    indices, structure = jax.tree.flatten(report["form"])
+    layout = Layout(structure, tuple(tuple(report["shapes"][index]) for index in indices))
+    leaves = list(groups.get("posterior", {}).values())
+    return Fit(
+        draws=structure.unflatten(leaves[index] for index in indices) if groups else None,
+        stats=groups.get("sample_stats", {}),
+        seed=report["seed"],
+        **{name: report[name] for name in _REPORTED},
+        _layout=layout,
+        _table=None if report["table"] is None else _reordered(report, indices),
+        _length=report["length"],
+    )
+
+
+def plain_seed(seed: Any) -> Any:
+    """An int as it is, and a key as its two words."""
+    return seed if isinstance(seed, int) else np.asarray(seed_of(seed)).tolist()
+
+
+def _report(fit: Fit) -> dict[str, Any]:
+    layout = fit._layout
+    return {
+        **{name: getattr(fit, name) for name in _REPORTED},
+        "seed": fit.seed if isinstance(fit.seed, int) else np.uint32(plain_seed(fit.seed)),
+        "form": _plain_form(layout.structure.unflatten(range(len(layout.shapes)))),
+        "shapes": layout.shapes,
+        "length": fit._length,
+        "table": fit._table,
+    }
+
+
+def _plain_form(tree: Any) -> Any:
+    """A pytree of indices in dicts, lists and tuples alone, which need no class to be read."""
+    if tree is None or isinstance(tree, int):
+        return tree
+    if type(tree) in (list, tuple):
+        return type(tree)(map(_plain_form, tree))
+    children = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree)
+    keys = (getattr(key, "key", None) for (key,), _ in children)
+    return {
+        key if isinstance(key, str | int) else path_name(path): _plain_form(child)
+        for key, (path, child) in zip(keys, children, strict=True)
+    }
+
+
+def _reordered(report: dict[str, Any], indices: list[int]) -> np.ndarray:
+    """The table's quantities in the order of the plain form, whose dicts are sorted."""
+    ends = np.cumsum([np.prod(shape, dtype=int) for shape in report["shapes"]])
+    pieces = np.split(report["table"], ends[:-1], axis=1)
+    return np.concatenate([pieces[index] for index in indices], axis=1)

@@ -1,0 +1,6 @@
+"""A directory that holds a run: its draws as Zarr, and checkpoints. See docs/storage.md."""
+
+from mcmcjax.store.codec import Codec
+from mcmcjax.store.directory import Checkpoint, Store, StoreError
+
+__all__ = ["Checkpoint", "Codec", "Store", "StoreError"]

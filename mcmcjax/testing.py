@@ -1,0 +1,120 @@
+"""A test, in one line, that a kernel leaves its target as it is."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from mcmcjax.core.arguments import whole_number
+from mcmcjax.core.arrays import PyTree
+from mcmcjax.core.kernel import Kernel
+from mcmcjax.core.layout import Layout
+from mcmcjax.core.target import Target
+from mcmcjax.driver.pure import run, warmup
+from mcmcjax.targets import Banana
+
+FALSE_ALARMS = 1e-5  # the chance that a correct kernel fails
+_LEAST_CHAINS = 200
+_STEPS_AT_A_TIME = 20
+
+
+def check_invariance(
+    kernel: Kernel,
+    target: Any = None,
+    *,
+    draws: PyTree = None,
+    chains: int = 8000,
+    steps: int = 100,
+    seed: int = 0,
+) -> None:
+    """Start chains at exact draws, run them, and raise `AssertionError` if the distribution moved.
+
+    It compares the two ends of each chain in the ranks of each coordinate and of the log density,
+    their tails, and the products of neighbours. A coordinate that no chain moves fails too.
+
+    Args:
+        kernel: runs as given, with no tuning.
+        target: one of `mj.targets`, or any log density with `sample(key, n)` or with `draws`.
+            None for a banana in three dimensions.
+        draws: independent, exact draws of the parameters along a leading axis, one for each chain.
+        chains: how many to draw from the target. More find smaller faults.
+        steps: transitions of each chain. A slow kernel needs more to show its fault.
+        seed: an int.
+    """
+    target = Banana(3, curvature=0.5) if target is None else target
+    for_draws, for_steps = jax.random.split(jax.random.key(whole_number("seed", seed, minimum=0)))
+    if draws is None:
+        if not hasattr(target, "sample"):
+            raise TypeError("Give exact draws from the target as draws=, or use one of mj.targets.")
+        draws = target.sample(for_draws, whole_number("chains", chains, _LEAST_CHAINS))
+    density = Target.of(target)
+    _, states = warmup(for_steps, kernel, density, density.unconstrain(draws), steps=0)
+    before = _columns(density, states.position)
+    if len(before) < _LEAST_CHAINS:
+        raise ValueError(f"The test needs at least {_LEAST_CHAINS} draws, got {len(before)}.")
+
+    moved, batches = False, math.ceil(whole_number("steps", steps, minimum=1) / _STEPS_AT_A_TIME)
+    layout = Layout.of(states.position, batch_axes=1)
+    for key in jax.random.split(for_steps, batches):
+        states, visited, _ = run(key, kernel, density, states, math.ceil(steps / batches))
+        moved |= (layout.ravel(jax.device_get(visited)) != before[:, None, :-1]).any((0, 1))
+    after = _columns(density, states.position)
+
+    name, labels = type(kernel).__name__, [*layout.labels(), "the log density"]
+    if not np.isfinite(after).all():
+        raise AssertionError(f"{name} moved chains to where the density is zero or undefined.")
+    # A rare value of a discrete coordinate may just not have come up.
+    varies = np.mean(before[:, :-1] != np.median(before[:, :-1], 0), 0) > 0.01
+    if (frozen := np.flatnonzero(varies & ~moved)).size:
+        raise AssertionError(
+            f"{name} never moves {labels[frozen[0]]}, in {steps} steps of any chain."
+        )
+    scores = dict(_scores(before, after, labels))
+    worst = max(scores, key=scores.__getitem__)
+    limit = -statistics.NormalDist().inv_cdf(FALSE_ALARMS / 2 / len(scores))
+    if scores[worst] > limit:
+        raise AssertionError(
+            f"{name} does not leave the target invariant: after {steps} steps from exact draws, "
+            f"{worst} is off by {scores[worst]:.1f} standard errors, where {limit:.1f} is the "
+            "limit. Look for a missing Hastings term or Jacobian, or a stale log density."
+        )
+
+
+def _columns(density: Target, positions: PyTree) -> np.ndarray:
+    """Each chain's coordinates, and then its log density."""
+    flat = Layout.of(positions, batch_axes=1).ravel(jax.device_get(positions))
+    return np.column_stack([flat, _log_densities(density, positions)]).astype(float)
+
+
+@jax.jit
+def _log_densities(density: Target, positions: PyTree) -> Any:
+    return jax.vmap(density)(positions)
+
+
+def _scores(
+    before: np.ndarray, after: np.ndarray, labels: list[str]
+) -> Iterator[tuple[str, float]]:
+    """For each of some bounded features, how many standard errors its mean changed by."""
+
+    def score(feature: np.ndarray) -> float:
+        change = feature[len(before) :] * 1.0 - feature[: len(before)]
+        return abs(change.sum()) / max((change**2).sum() ** 0.5, 1e-9)
+
+    ranks = []
+    for label, column in zip(labels, np.concatenate([before, after]).T, strict=True):
+        ordered = np.sort(column)
+        rank = (ordered.searchsorted(column) + ordered.searchsorted(column, "right")) / len(
+            column
+        ) - 1
+        ranks.append(rank)
+        yield f"the location of {label}", score(rank)
+        yield f"the spread of {label}", score(rank**2)
+        for edge in -0.98, -0.9, -0.5, 0.0, 0.5, 0.9, 0.98:
+            yield f"the {50 + 50 * edge:.0f}% quantile of {label}", score(rank < edge)
+    for i in range(len(labels) - 2):
+        a, b = ranks[i : i + 2]
+        for kind, feature in ("", a * b), ("curved ", a**2 * b), ("scale ", a * b**2):
+            yield f"the {kind}dependence of {labels[i]} and {labels[i + 1]}", score(feature)

@@ -1,0 +1,72 @@
+"""What several test files share: comparisons that take their tolerance from the Monte Carlo error."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mcmcjax as mj
+
+SIGMAS = 5
+
+
+def assert_mean(values, expected):
+    """The mean of draws (chain, draw, ...) is within five standard errors of its true value."""
+    values = np.asarray(values, float)
+    error = np.abs(values.mean((0, 1)) - expected) / mj.diagnostics.mcse(values)
+    assert np.all(error < SIGMAS), f"off by {error} standard errors"
+
+
+def assert_normal(draws, mean=0.0, sd=1.0):
+    z = (np.asarray(draws, float) - mean) / sd
+    assert_mean(z, 0.0)
+    assert_mean(z**2, 1.0)
+
+
+def standard_normal(x):
+    return -jnp.sum(x**2) / 2
+
+
+def normal(x, data):
+    """With its moments as data, so that one compiled program serves many cases."""
+    return data["constant"] - jnp.sum(((x - data["mean"]) / data["sd"]) ** 2) / 2
+
+
+def normal_data(mean=0.0, sd=1.0, constant=0.0, dimension=2):
+    ones = np.ones(dimension)
+    return {"mean": mean * ones, "sd": sd * ones, "constant": float(constant)}
+
+
+@contextlib.contextmanager
+def raises_problem(kind, match=None):
+    with pytest.raises(mj.SamplingError, match=match) as raised:
+        yield raised
+    assert kind in [problem.kind for problem in raised.value.fit.problems]
+
+
+@contextlib.contextmanager
+def counting_compilations():
+    events = []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def assert_same(first, second):
+    assert jax.tree.structure(first) == jax.tree.structure(second)
+    jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield

@@ -1,0 +1,109 @@
+"""Modules, noise, constraints and preconditioners."""
+
+import jax
+import jax.extend.random
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import mcmcjax as mj
+from mcmcjax import constraints
+from mcmcjax.core.module import Module
+from mcmcjax.core.noise import Noise, threefry
+from mcmcjax.core.preconditioner import Dense, Diagonal, LowRank
+
+
+def test_classes_of_one_shape_do_not_share_a_program():
+    apply = jax.jit(lambda module: module.apply())
+    for offset in range(60):
+
+        class Shifted(Module):
+            value: float
+
+            def apply(self, offset=offset):
+                return self.value + offset
+
+        assert apply(Shifted(1)) == 1 + offset
+
+
+def test_threefry_is_that_of_jax():
+    seed, counters = np.uint32([123, 456]), np.arange(20, dtype=np.uint32) * 77777
+    ours = jnp.concatenate(threefry(seed, counters[:10], counters[10:]))
+    np.testing.assert_array_equal(ours, jax.extend.random.threefry_2x32(seed, counters))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_noise_is_normal_and_independent_between_chains_and_transitions(dtype, x64):
+    def draw(transition, chain):
+        z, log_uniform = Noise(np.uint32([1, 2]), transition, chain).normals(np.zeros(3, dtype))
+        return jnp.append(stats_normal_cdf(z), jnp.exp(log_uniform))
+
+    stats_normal_cdf = jax.scipy.stats.norm.cdf
+    index = np.arange(200, dtype=np.uint32)
+    u = np.asarray(jax.jit(jax.vmap(jax.vmap(draw, (None, 0)), (0, None)))(index, index))
+    assert stats.kstest(u.ravel(), "uniform").pvalue > 1e-5
+    neighbours = np.concatenate([u[1:, 1:], u[:-1, 1:], u[1:, :-1]], -1).reshape(-1, 12)
+    assert np.abs(np.corrcoef(neighbours.T) - np.eye(12)).max() < 5 / len(neighbours) ** 0.5
+
+
+def below_diagonal(x):
+    return x[np.tril_indices(len(x), -1)]
+
+
+# The constraint, its unconstrained shape, and the coordinates that its density is over.
+CONSTRAINTS = {
+    "positive": (constraints.positive, (3,), jnp.ravel),
+    "greater_than": (constraints.greater_than([-1, 0, 5]), (3,), jnp.ravel),
+    "less_than": (constraints.less_than(2), (2, 2), jnp.ravel),
+    "interval": (constraints.interval(-3, [0, 1, 9]), (3,), jnp.ravel),
+    "simplex": (constraints.simplex, (2, 3), lambda x: x[:, :-1].ravel()),
+    "ordered": (constraints.ordered, (4,), jnp.ravel),
+    "positive_ordered": (constraints.positive_ordered, (4,), jnp.ravel),
+    "cholesky_correlation": (constraints.cholesky_correlation, (6,), below_diagonal),
+    "cholesky_covariance": (constraints.cholesky_covariance, (6,), lambda x: x[np.tril_indices(3)]),
+}
+
+
+@pytest.mark.parametrize("name", CONSTRAINTS)
+def test_a_constraint_round_trips_and_its_jacobian_matches_autodiff(name, x64):
+    constraint, shape, free = CONSTRAINTS[name]
+    target = mj.Target(lambda x: 0.0, constraints=constraint)
+    jacobian = jax.jit(jax.jacfwd(lambda u: free(target.constrain(u.reshape(shape)))))
+    for u in np.random.default_rng(0).normal(0, 1.5, (10, *shape)):
+        np.testing.assert_allclose(target.unconstrain(target.constrain(u)), u, atol=1e-7)
+        np.testing.assert_allclose(target(u), np.linalg.slogdet(jacobian(u.ravel()))[1], atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("constraint", "value"),
+    [
+        (constraints.positive, 0),
+        (constraints.interval(0, 1), 1.5),
+        (constraints.simplex, [0.5, 0.7]),
+        (constraints.ordered, [2, 1]),
+        (constraints.cholesky_correlation, [[1, 0], [3, 1]]),
+        (constraints.cholesky_covariance, [[1, 2], [0, 1]]),
+        (constraints.integer(0, 3), 4),
+        (constraints.integer(), 0.5),
+    ],
+)
+def test_a_start_outside_its_constraint_is_named(constraint, value):
+    with pytest.raises(ValueError, match="theta must be"):
+        mj.sample(lambda p: 0.0, {"theta": value}, constraints={"theta": constraint})
+
+
+def test_a_constraint_on_no_parameter_is_refused():
+    with pytest.raises(ValueError, match=r"'sigam'.*sigma"):
+        mj.sample(lambda p: 0.0, {"sigma": 1}, constraints={"sigam": constraints.positive})
+
+
+def test_the_maps_of_a_preconditioner_agree():
+    rng = np.random.default_rng(0)
+    scale, (x, g) = np.exp(rng.normal(size=5)), rng.normal(size=(2, 5))
+    directions = np.linalg.qr(rng.normal(size=(5, 2)))[0]
+    low_rank = LowRank(scale, directions, np.array([0.1, 7.0]))
+    for covariance in Diagonal(scale), low_rank, Dense(rng.normal(size=(5, 5))):
+        np.testing.assert_allclose(covariance.whiten(covariance.color(x)), x)
+        np.testing.assert_allclose(covariance.pull(g) @ x, g @ covariance.color(x))
+        np.testing.assert_allclose(np.asarray(covariance) @ g, covariance.color(covariance.pull(g)))
