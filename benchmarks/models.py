@@ -45,7 +45,7 @@ class Posterior:
         return {name: np.asarray({**draws, **derived}[name]) for name in self.reference}
 
     def errors(self, reported):
-        """The largest error of a mean, in reference sds, and the largest relative error of an sd."""
+        """The largest error of a mean, in reference sds, and that of an sd, as a share."""
         means, sds = [], []
         for name, (mean, sd) in self.reference.items():
             means.append(np.max(np.abs(reported[name].mean((0, 1), dtype=float) - mean) / sd))

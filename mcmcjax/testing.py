@@ -56,7 +56,10 @@ def check_invariance(
     if len(before) < _LEAST_CHAINS:
         raise ValueError(f"The test needs at least {_LEAST_CHAINS} draws, got {len(before)}.")
 
-    moved, batches = False, math.ceil(whole_number("steps", steps, minimum=1) / _STEPS_AT_A_TIME)
+    moved, batches = (
+        np.zeros(before.shape[1] - 1, bool),
+        math.ceil(whole_number("steps", steps, minimum=1) / _STEPS_AT_A_TIME),
+    )
     layout = Layout.of(states.position, batch_axes=1)
     for key in jax.random.split(for_steps, batches):
         states, visited, _ = run(key, kernel, density, states, math.ceil(steps / batches))

@@ -1,4 +1,4 @@
-"""What several test files share: comparisons that take their tolerance from the Monte Carlo error."""
+"""What the tests share: above all, comparisons with a tolerance from the Monte Carlo error."""
 
 import contextlib
 

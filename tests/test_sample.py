@@ -55,7 +55,6 @@ def test_a_conjugate_posterior_is_right_and_converged(fit):
 
 
 def test_new_data_compile_nothing():
-    chex.clear_trace_counter()
     calls = []
 
     def log_density(x, y):
@@ -68,6 +67,16 @@ def test_new_data_compile_nothing():
         fit = mj.sample(log_density, 0, data=(Y + 50).tolist(), seed=2)
     assert (calls, compilations) == ([], [])
     assert_normal(fit.draws, Y.mean() + 50, 40**-0.5)
+
+
+def test_tuning_does_not_recompile_a_step():
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def step(kernel, state):
+        return kernel.step(jax.random.key(0), standard_normal, state)[1].acceptance_rate
+
+    state = mj.MALA().init(standard_normal, np.ones(3))
+    assert step(mj.MALA(step_size=0.01), state) > step(mj.MALA(step_size=30), state)
 
 
 def test_a_changed_closure_is_not_sampled_from_the_old_program():

@@ -54,9 +54,9 @@ class Cloud(NamedTuple):
     def halves(self) -> tuple[Self, Self]:
         """Two clouds of different chains, or of different times if there is one chain."""
         rows, chains = self.x.shape[:2]
-        first, second = np.s_[:, : chains // 2], np.s_[:, chains // 2 :]
-        if chains == 1:
-            first, second = np.s_[: rows // 2], np.s_[rows // 2 :]
+        axis = np.s_[:,] if chains > 1 else ()
+        middle = (chains if chains > 1 else rows) // 2
+        first, second = (*axis, slice(middle)), (*axis, slice(middle, None))
         return self.apply(lambda v: v[first] * 2**0.5), self.apply(lambda v: v[second] * 2**0.5)
 
 
@@ -76,7 +76,7 @@ class Covariance(Adapter):
         new = fit(old, window.of_some_chains())
 
         # Taking the new fit as the truth, this is how much stiffer the old one made the target.
-        probes = np.random.default_rng(0).choice(np.float32([-1, 1]), (32, *old.shape))
+        probes = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (32, *old.shape))
         shrinkage = xp.sqrt((new.whiten(old.color(probes)) ** 2).mean(0))
         growth = xp.sqrt((old.whiten(new.color(probes)) ** 2).mean(0))
         stiffness = xp.sqrt((shrinkage**2).mean())

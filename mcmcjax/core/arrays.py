@@ -4,7 +4,7 @@ Every eager JAX operation compiles. Work that `sample` does on the host between 
 is therefore written against `namespace(...)`, and the pure drivers trace those same lines.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -45,6 +45,11 @@ def cast_floats(tree: T, dtype: Any) -> T:
     return jax.tree.map(
         lambda leaf: namespace(leaf).asarray(leaf, dtype) if is_continuous(leaf) else leaf, tree
     )
+
+
+def rebuild(model: T, leaves: Iterable[Any]) -> T:
+    """A pytree with the structure of `model`, and these leaves."""
+    return jax.tree.unflatten(jax.tree.structure(model), leaves)
 
 
 def take(tree: T, index: Any) -> T:

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from mcmcjax.core.arrays import Array, PyTree
+from mcmcjax.core.arrays import Array, PyTree, rebuild
 from mcmcjax.core.layout import path_name
 from mcmcjax.core.target import Density, Parameter
 
@@ -36,7 +36,7 @@ class Conditioned(Density):
 
     def parameters(self, tree: PyTree) -> list[Parameter]:
         everything = self.target.parameters(self.position)
-        indices = jax.tree.structure(self.position).unflatten(range(len(everything)))
+        indices = rebuild(self.position, range(len(everything)))
         chosen = jax.tree.leaves(block_of(indices, self.names))
         leaves = jax.tree.leaves(tree)
         return [(*everything[i][:2], leaf) for i, leaf in zip(chosen, leaves, strict=True)]

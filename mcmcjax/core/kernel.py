@@ -149,7 +149,7 @@ def evaluations(info: Any) -> Any:
     return 1 if n_steps is None else n_steps
 
 
-def statistics(state: Any, info: Any) -> dict[str, Array]:
+def statistics(state: Any, info: Any) -> dict[str, Any]:
     """The scalars of a transition, or of a batch of them, under ArviZ's names."""
     fields = info._asdict() if hasattr(info, "_asdict") else vars(info)
     shape = info.acceptance_rate.shape

@@ -41,7 +41,7 @@ class Preconditioner(Module):
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         """Σ as a matrix, for `np.asarray(kernel.covariance)`."""
-        rows = np.asarray(self.color(np.eye(*self.shape or (1,))), dtype)
+        rows = np.asarray(self.color(np.eye(max(self.shape, default=1))), dtype)
         return rows.T @ rows
 
 

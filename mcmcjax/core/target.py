@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mcmcjax.core.arrays import Array, PyTree, Scalar, is_traced
+from mcmcjax.core.arrays import Array, PyTree, Scalar, is_traced, rebuild
 from mcmcjax.core.constraint import Constraint, Integer, Real
 from mcmcjax.core.data import as_array, is_number_list, pack, unpack
 from mcmcjax.core.layout import covers, path_name
@@ -41,7 +41,7 @@ class Density(Module):
     def transform(self, position: PyTree) -> tuple[PyTree, Scalar]:
         """The parameters at an unconstrained position, and log |dx/du|."""
         pairs = [constraint.constrain(u) for _, constraint, u in self.parameters(position)]
-        params = jax.tree.structure(position).unflatten(x for x, _ in pairs)
+        params = rebuild(position, (x for x, _ in pairs))
         return params, sum(log_jacobian for _, log_jacobian in pairs)
 
     def constrain(self, position: PyTree) -> PyTree:
@@ -51,9 +51,7 @@ class Density(Module):
     def unconstrain(self, params: PyTree) -> PyTree:
         """The unconstrained position of some parameters. Leading axes are a batch."""
         params = jax.tree.map(as_array, params, is_leaf=is_number_list)
-        return jax.tree.structure(params).unflatten(
-            _unconstrain(*parameter) for parameter in self.parameters(params)
-        )
+        return rebuild(params, (_unconstrain(*parameter) for parameter in self.parameters(params)))
 
 
 class Target(Density):

@@ -128,7 +128,7 @@ def check_same_state(kernel: Kernel, before: Any, after: Any, infos: Any) -> Non
             f"{type(kernel).__name__}.step must return a state like the one that it was given, in "
             f"shape and in kind of dtype. It turned {old} into {new}."
         )
-    if np.ndim(getattr(infos, "acceptance_rate", None)) != 1:
+    if np.ndim(getattr(infos, "acceptance_rate", 0)) != 1:
         raise TypeError(
             f"{type(kernel).__name__}.step must return the state and an info with one "
             "acceptance_rate, such as mj.Info(rate)."

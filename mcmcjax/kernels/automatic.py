@@ -1,8 +1,7 @@
 """The kernel for a position, when the user names none."""
 
-import jax
 
-from mcmcjax.core.arrays import PyTree, is_continuous
+from mcmcjax.core.arrays import PyTree, is_continuous, rebuild
 from mcmcjax.core.constraint import Integer
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.layout import named_leaves
@@ -15,9 +14,12 @@ AUTOMATIC_ACCEPTANCE = 0.8
 
 def declared(target: Density, position: PyTree) -> PyTree:
     """The position with its integers as floats, unless they are declared integer."""
-    return jax.tree.structure(position).unflatten(
-        leaf if leaf.dtype == bool or isinstance(constraint, Integer) else 1.0 * leaf
-        for _, constraint, leaf in target.parameters(position)
+    return rebuild(
+        position,
+        (
+            leaf if leaf.dtype == bool or isinstance(constraint, Integer) else 1.0 * leaf
+            for _, constraint, leaf in target.parameters(position)
+        ),
     )
 
 

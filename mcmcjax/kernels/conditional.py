@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax
+import numpy as np
 
 from mcmcjax.core.arrays import Array, PyTree
 from mcmcjax.core.kernel import Info, Kernel, State
@@ -44,4 +45,5 @@ class Conditional(Kernel):
 
 
 def _has(values: PyTree, count: int) -> bool:
-    return (isinstance(values, tuple | list) or getattr(values, "ndim", 0)) and len(values) == count
+    is_sequence = isinstance(values, tuple | list) or np.ndim(values) > 0
+    return is_sequence and len(values) == count

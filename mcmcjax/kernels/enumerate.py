@@ -50,7 +50,7 @@ class Enumerate(Kernel):
         def log_densities(candidates: Array) -> Array:
             return jax.vmap(lambda z: target(position_of(z)))(candidates).astype(dtype)
 
-        z = jnp.asarray(layout.ravel(state.position), int)
+        z: Array = jnp.asarray(layout.ravel(state.position), int)
         update = _draw_whole if np.log(counts).sum() <= math.log(MOST_VALUES + 0.5) else _sweep
         z, log_density, worst, n_steps = update(
             Noise.of(key), log_densities, z, state.log_density, lowest, counts
@@ -101,9 +101,9 @@ def _sweep(
     shifts = np.arange(1, max(counts.max(), 2))
     uniforms = noise.uniforms(4 * len(z), current.dtype).reshape(-1, 4)
 
-    def update(loop: tuple[Array, ...], entry: tuple[Array, ...]) -> tuple[Any, None]:
+    def update(loop: tuple[Any, ...], entry: tuple[Array, ...]) -> tuple[Any, None]:
         (z, current, worst), (site, low, count, wide, uniform) = loop, entry
-        spacing = 1
+        spacing: Any = 1
         if is_wide.any():
             # The window is placed at random, so that each of its values would choose it as often.
             spacing = jnp.where(wide, 4 ** jnp.minimum(-jnp.log2(uniform[2]), 10).astype(int), 1)

@@ -15,7 +15,7 @@ from mcmcjax.core.arrays import Array, PyTree, like
 from mcmcjax.core.conditioned import Conditioned, Names, block_of, with_block
 from mcmcjax.core.data import is_number_list
 from mcmcjax.core.euclidean import EuclideanKernel
-from mcmcjax.core.kernel import Fault, Info, Kernel, check_kernel, evaluations
+from mcmcjax.core.kernel import Fault, Info, Kernel, State, check_kernel, evaluations
 from mcmcjax.core.layout import covers, named_leaves
 from mcmcjax.core.module import Module
 from mcmcjax.core.noise import Noise, seed_of
@@ -114,7 +114,10 @@ class Gibbs(Kernel):
         ]
 
         def in_fixed_order(state: GibbsState) -> tuple[GibbsState, dict[str, Any]]:
-            return functools.reduce(lambda so_far, update: update(*so_far), updates, (state, {}))
+            infos: dict[str, Any] = {}
+            for update in updates:
+                state, infos = update(state, infos)
+            return state, infos
 
         if self.order == "fixed":
             state, infos = in_fixed_order(state)
@@ -159,7 +162,7 @@ def _update(
     )
     keeps_the_density = isinstance(block.kernel, _KEEP_THE_DENSITY)
     if keeps_the_density:
-        replace = own._replace if isinstance(own, tuple) else own.replace
+        replace = own._replace if isinstance(own, State) else own.replace
         own = replace(log_density=like(state.log_density, own.log_density))
     own, info = block.kernel.advance(noise, conditioned, own)
 
@@ -172,7 +175,7 @@ def _update(
 def _overall(infos: dict[str, Any]) -> Info:
     """The mean acceptance, the gravest fault and the total work of the blocks."""
 
-    def each(field: str, default: Any) -> Array:
+    def each(field: str, default: Any) -> jax.Array:
         values = (getattr(info, field, None) for info in infos.values())
         return jnp.stack([default if value is None else value for value in values])
 

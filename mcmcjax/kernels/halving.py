@@ -74,7 +74,7 @@ class HalvingHMC(HMC):
         start = Particle.at(state, momentum, self.covariance)
 
         # One loop over single steps lets each chain work at its own level.
-        def advance(loop: tuple[Array, _Search, _Attempt]) -> tuple[Array, _Search, _Attempt]:
+        def advance(loop: tuple[Any, _Search, _Attempt]) -> tuple[Any, _Search, _Attempt]:
             evaluations, search, attempt = loop
             step_size = search.running * self.step_size / (1 << attempt.level)
             particle = integrate(target, self.covariance, step_size, attempt.particle)

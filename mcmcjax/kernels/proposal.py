@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mcmcjax.core.arrays import Array, PyTree, Scalar, is_continuous
+from mcmcjax.core.arrays import Array, PyTree, Scalar, is_continuous, rebuild
 from mcmcjax.core.data import is_number_list
 from mcmcjax.core.kernel import Fault, Info, State, accept
 from mcmcjax.core.target import Density
@@ -16,9 +16,9 @@ _KINDS = {"b": "boolean", "i": "integer", "u": "integer", "f": "real"}
 
 def conformed(source: str, target: Density, proposed: PyTree, current: PyTree) -> PyTree:
     """The proposed parameters in the form of the current ones, or an error that says why not."""
-    structure = jax.tree.structure(current)
+    structure: Any = jax.tree.structure(current)
     proposed = jax.tree.map(jnp.asarray, proposed, is_leaf=is_number_list)
-    if jax.tree.structure(proposed) != structure:
+    if structure != jax.tree.structure(proposed):
         names = ", ".join(name for name, _, _ in target.parameters(current))
         raise TypeError(
             f"{source} must return a value for {names} in the form {structure}, "
@@ -51,7 +51,7 @@ def state_at(target: Density, params: PyTree) -> State:
             inside &= error <= jnp.finfo(np.float32).eps ** 0.75 * jnp.abs(x).max()
         inside &= jnp.isfinite(u).all()
         position.append(u)
-    unconstrained = jax.tree.structure(params).unflatten(position)
+    unconstrained = rebuild(params, position)
     return State(unconstrained, jnp.where(inside, target(unconstrained), -jnp.inf))
 
 

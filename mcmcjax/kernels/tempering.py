@@ -78,7 +78,7 @@ class Tempering(Kernel):
         return 4.0 + (0.0 if self.kernel is None else self.kernel.memory(dimension))
 
     def completed(self, position: PyTree) -> Self:
-        """The kernel with its defaults for a position, and with a copy of `kernel` for each rung."""
+        """The kernel with its defaults for a position, and a copy of `kernel` for each rung."""
         if self.ladder is not None:
             return self
         size = Layout.of(position).size
@@ -140,7 +140,7 @@ class Tempering(Kernel):
             tempering.ladder,
             take(state.replicas, source),
         )
-        from_reference = state.from_reference[source].at[0].set(False).at[-1].set(True)
+        from_reference = jnp.asarray(state.from_reference)[source].at[0].set(False).at[-1].set(True)
         position, cold = take(replicas.position, 0), take(infos, 0)
         moved = TemperingState(
             position, log_targets[0], replicas, log_targets, from_reference, ~state.parity

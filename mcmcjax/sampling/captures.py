@@ -62,7 +62,7 @@ class Captures:
 
     @contextlib.contextmanager
     def compiling_afresh_if_changed(self) -> Iterator[None]:
-        """Drop JAX's programs if they were made from other values, and remember those used inside."""
+        """Drop JAX's programs if they were made from other values, and note those used inside."""
         if self.differs_from(_compiled) or len(_compiled) > _MOST_FUNCTIONS:
             jax.clear_caches()
             _compiled.clear()
@@ -164,7 +164,7 @@ def _parts(value: Any) -> dict[Any, Any]:
 
 
 def _read_by(function: types.FunctionType) -> dict[Any, Any]:
-    """The defaults, closure and globals of a function, with the attributes that it names in modules."""
+    """A function's defaults, closure and globals, and the attributes that it names in modules."""
     code = function.__code__
     parts: dict[Any, Any] = {"defaults": function.__defaults__, "keywords": function.__kwdefaults__}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

@@ -11,7 +11,7 @@ import numpy as np
 from mcmcjax.adaptation import adapter_for
 from mcmcjax.adaptation.adapter import Adapter
 from mcmcjax.adaptation.window import Phase, Window, count_chains
-from mcmcjax.core.arrays import PyTree, cast_floats, count_values, like
+from mcmcjax.core.arrays import PyTree, cast_floats, count_values, like, rebuild
 from mcmcjax.core.euclidean import EuclideanKernel, Point, continuous_layout
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.layout import Layout
@@ -108,7 +108,7 @@ class Chains(Resumable):
     def log_density_at(self, positions: PyTree) -> np.ndarray:
         """The log density at one position for each chain; not finite where a chain cannot stand."""
         evaluate = self._stand_at if type(self.kernel) in _STANDS_STILL else self.evaluate
-        return evaluate(positions).log_density
+        return np.asarray(evaluate(positions).log_density)
 
     def start(self, kernel: Kernel, states: Any, tune: bool) -> None:
         """Go on from some states with a kernel, and with a fresh adapter if it is to be tuned."""
@@ -155,7 +155,7 @@ class Chains(Resumable):
             done += ended.steps
             running = launch(carry)
             self.carry = jax.tree.map(np.asarray, carry)
-            yield Stretch.of(*ended.rows(), evaluations, kept)
+            yield Stretch.of(ended.rows(), evaluations, kept)
 
     @property
     def _leaves(self) -> list[np.ndarray]:
@@ -163,7 +163,7 @@ class Chains(Resumable):
 
     @_leaves.setter
     def _leaves(self, leaves: list[np.ndarray]) -> None:
-        self.carry, self.origin = jax.tree.structure((self.carry, self.origin)).unflatten(leaves)
+        self.carry, self.origin = rebuild((self.carry, self.origin), leaves)
 
     def _block_length(self, remaining: int, limit: float) -> int:
         per_step = self.evaluations_per_step * self.count

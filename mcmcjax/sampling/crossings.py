@@ -66,7 +66,7 @@ class Crossings(NamedTuple):
         return type(self)(self.steps + steps, rates, trips, counts, up, down)
 
     def evidence(self) -> tuple[float, float]:
-        """The log evidence by a geometric bridge over each gap (Meng and Wong 1996), with its error."""
+        """The log evidence and its error, by a geometric bridge over each gap (Meng, Wong 1996)."""
         with np.errstate(all="ignore"):
             up, down = (v.reshape(-1, v.shape[-1]) for v in (self.log_up, self.log_down))
             total_up, total_down = np.logaddexp.reduce(up), np.logaddexp.reduce(down)

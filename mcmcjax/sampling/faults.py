@@ -15,7 +15,7 @@ from mcmcjax.sampling.problems import Problem
 from mcmcjax.sampling.runaway import find_runaway
 from mcmcjax.sampling.stretch import Stretch
 
-# Where the proposals cannot be rebuilt, this share of NaN gradients is more than overflow in a tail.
+# Where proposals cannot be rebuilt: a larger share of NaN gradients is no mere overflow in a tail.
 _TOLERATED_NAN_GRADIENTS = 0.002
 
 

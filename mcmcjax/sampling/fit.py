@@ -125,7 +125,7 @@ class Fit:
     @property
     def log_evidence(self) -> float | None:
         """The log of the density's integral, from `Tempering` with a normalised reference."""
-        return self.tempering and self.tempering.log_evidence
+        return self.tempering.log_evidence if self.tempering else None
 
     @property
     def moments(self) -> MeanAndVariance:

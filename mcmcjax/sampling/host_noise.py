@@ -1,4 +1,4 @@
-"""Normals drawn by NumPy, for runs so small that compiling a generator takes longer than they do."""
+"""Normals drawn by NumPy, for runs that take less time than compiling a generator does."""
 
 import numpy as np
 

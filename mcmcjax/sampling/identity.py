@@ -22,11 +22,10 @@ def identity(
 ) -> dict[str, Any]:
     """Plain values by the name of the argument. Functions count by what they compute."""
     target, position = model.target, cast_floats(take(starts.positions, 0), model.dtype)
-    key = np.zeros(2, np.uint32)
 
     def transition(kernel: Kernel, target: Any, position: PyTree) -> Any:
         return kernel.step(
-            jax.random.wrap_key_data(key, impl="threefry2x32"),
+            jax.random.key(0),
             target,
             kernel.init(target, position),
         )

@@ -58,7 +58,7 @@ def traceable_models(target: Target, position: PyTree, dtype: Any) -> Iterator["
 
 def _precisions(dtype: Any) -> list[np.dtype]:
     if dtype is None:
-        by_platform = {"cpu": [FLOAT64, FLOAT32], "tpu": [FLOAT32]}
+        by_platform: dict[str, list[np.dtype]] = {"cpu": [FLOAT64, FLOAT32], "tpu": [FLOAT32]}
         return by_platform.get(precision.platform(), [FLOAT32, FLOAT64])
     with contextlib.suppress(TypeError):
         if np.dtype(dtype) in (FLOAT32, FLOAT64):

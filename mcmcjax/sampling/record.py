@@ -118,7 +118,7 @@ def _has_moved(moved: np.ndarray, origin: np.ndarray, visited: np.ndarray) -> np
 
 
 def recorded(observe: Any, target: Target | None, params: PyTree) -> PyTree:
-    """What is recorded at some parameters: they, with any derived values, as `observe` maps them."""
+    """What is recorded: the parameters and any derived values, as `observe` maps them."""
     values = params if target is None else target.derive(params)
     values = values if observe is None else observe(values)
     return jax.tree.map(jax.numpy.asarray, values, is_leaf=is_number_list)

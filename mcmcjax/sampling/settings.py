@@ -101,6 +101,3 @@ def checked_seed(seed: Any) -> Any:
     except (TypeError, ValueError) as error:
         raise TypeError(f"seed must be an int or one JAX key, got {seed!r}.") from error
     return seed
-
-
-_checked_seed = checked_seed

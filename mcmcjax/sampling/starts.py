@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from mcmcjax.core.arguments import whole_number
-from mcmcjax.core.arrays import PyTree, cast_floats, is_continuous, take
+from mcmcjax.core.arrays import PyTree, cast_floats, is_continuous, rebuild, take
 from mcmcjax.core.constraint import Constraint
 from mcmcjax.core.data import as_array, is_number_list
 from mcmcjax.core.kernel import Fault, Kernel, fault_of
@@ -123,7 +123,7 @@ class Starts:
             return np.asarray(constraint.constrain(u + offsets.round().astype(u.dtype))[0])
 
         scattered = (scatter(*parameter) for parameter in target.parameters(centres))
-        return jax.tree.structure(centres).unflatten(scattered)
+        return rebuild(centres, scattered)
 
 
 def _enumerated(kernel: Kernel) -> list[str]:
@@ -184,7 +184,7 @@ def _unconstrain_each(target: Target, starts: PyTree, count: int) -> PyTree:
         raise
 
 
-def _where(chains: np.ndarray, chosen: PyTree, others: PyTree) -> PyTree:
+def _where(chains: Any, chosen: PyTree, others: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: np.where(chains, a.T, b.T).T, chosen, others)
 
 

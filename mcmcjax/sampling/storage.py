@@ -23,7 +23,7 @@ from mcmcjax.sampling.warm_up import Tuning
 from mcmcjax.store import Checkpoint, Codec, Store, StoreError
 
 CHECKPOINT_SECONDS = 1.0
-_MOST_SHARE_OF_TIME = 0.05  # for writing checkpoints
+MOST_SHARE_OF_TIME = 0.05  # for writing checkpoints
 _CODEC = Codec(Cost, Crossings, Exchange, Length, Problem, Stage, Tally, Tuning)
 # The fields of a fit that are stored. With "form", "length" and "table", they are the format.
 _REPORTED = (
@@ -63,7 +63,9 @@ class Storage:
             stored = self._store.identity()
             if stored is None and self._is_writer:
                 self._store.create(identity)
-            if others := [key for key in stored or () if stored[key] != identity.get(key)]:
+            if others := [
+                key for key, value in (stored or {}).items() if value != identity.get(key)
+            ]:
                 raise StoreError(
                     f"{self._store} holds another run, which differs in {', '.join(others)}. "
                     "Repeat that call to resume it, read it with mj.load, or choose another path."
@@ -129,7 +131,7 @@ class Storage:
             error.fit = fit
             raise
         self._pending, self._length, now = None, run.record.length, time.monotonic()
-        self._due = now + max(CHECKPOINT_SECONDS, (now - began) / _MOST_SHARE_OF_TIME)
+        self._due = now + max(CHECKPOINT_SECONDS, (now - began) / MOST_SHARE_OF_TIME)
 
 
 def load(path: Any) -> Fit:
@@ -143,7 +145,7 @@ def load(path: Any) -> Fit:
     layout = Layout(structure, tuple(tuple(report["shapes"][index]) for index in indices))
     leaves = list(groups.get("posterior", {}).values())
     return Fit(
-        draws=structure.unflatten(leaves[index] for index in indices) if groups else None,
+        draws=jax.tree.map(leaves.__getitem__, report["form"]) if groups else None,
         stats=groups.get("sample_stats", {}),
         seed=report["seed"],
         **{name: report[name] for name in _REPORTED},

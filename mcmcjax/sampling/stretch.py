@@ -1,5 +1,6 @@
 """Consecutive transitions, as the host sees them."""
 
+import operator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -21,7 +22,7 @@ class Tally(NamedTuple):
         return cls(0, 0, np.zeros(chains), np.zeros(len(Fault), int))
 
     def plus(self, other: Self) -> Self:
-        return type(self)(*(a + b for a, b in zip(self, other, strict=True)))
+        return type(self)(*map(operator.add, self, other))
 
 
 class Stretch(NamedTuple):
@@ -33,7 +34,8 @@ class Stretch(NamedTuple):
     unthinned: tuple[Any, Any]
 
     @classmethod
-    def of(cls, states: Any, infos: Any, evaluations: int, kept: slice) -> Self:
+    def of(cls, rows: tuple[Any, Any], evaluations: int, kept: slice) -> Self:
+        states, infos = rows
         fault = getattr(infos, "fault", None)
         tally = Tally(
             len(infos.acceptance_rate),

@@ -66,7 +66,7 @@ class Summary:
             worst = np.argsort(-np.nan_to_num(self["rhat"], nan=1.0))[: most_rows // 4]
             shown = np.union1d(shown[: most_rows - len(worst)], worst)
             notes.insert(0, f"{len(self.names) - len(shown)} more rows: print(summary.table()).")
-        rows = [["", *COLUMNS], *map(self._cells, shown)]
+        rows = [["", *COLUMNS], *map(self._cells, shown.tolist())]
         if np.isnan(self["q50"]).all():
             rows = [[*row[:3], *row[6:]] for row in rows]
         return rows, notes

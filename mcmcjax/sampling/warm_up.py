@@ -10,7 +10,7 @@ import numpy as np
 
 from mcmcjax.adaptation.schedule import Stage, burn_in_steps, fixed_schedule, window_rows
 from mcmcjax.adaptation.window import Phase, Window
-from mcmcjax.core.arrays import count_values, is_continuous
+from mcmcjax.core.arrays import count_values, is_continuous, rebuild
 from mcmcjax.core.resumable import Resumable
 from mcmcjax.sampling.burn_in import BurnIn
 from mcmcjax.sampling.chains import Chains
@@ -52,6 +52,7 @@ class WarmUp(Resumable):
         self._burn_in = BurnIn(chains, superchains, rng, self.note)
         self._history: tuple[tuple[str, int, float, float, float], ...] = ()
         self._events: tuple[str, ...] = ()
+        self._tally = Tally.none(chains.count)
         self.plan(0, math.inf, 1)
 
     @property
@@ -92,7 +93,8 @@ class WarmUp(Resumable):
 
     def report(self) -> Tuning:
         columns = zip(*self._history, strict=True) if self._history else [()] * 5
-        return Tuning(*map(np.array, columns), events=self._events)  # type: ignore[misc]
+        phase, transitions, step_size, length, acceptance = map(np.array, columns)
+        return Tuning(phase, transitions, step_size, length, acceptance, self._events)
 
     @property
     def _elapsed(self) -> int:
@@ -110,9 +112,12 @@ class WarmUp(Resumable):
         """Learn from the window that has just ended, and choose the next."""
         chains, steps = self._chains, self._tally.steps
         self._log(phase, steps)
-        states, infos = jax.tree.structure(chains.blank_rows).unflatten(
-            np.concatenate(parts, dtype=float if is_continuous(parts[0]) else None)
-            for parts in zip(*self._rows, strict=True)
+        states, infos = rebuild(
+            chains.blank_rows,
+            (
+                np.concatenate(parts, dtype=float if is_continuous(parts[0]) else None)
+                for parts in zip(*self._rows, strict=True)
+            ),
         )
         self._rows, filled = (), np.ones(len(infos.acceptance_rate))
         window = Window.of(states, infos, filled, phase, min(stride / chains.memory, 1.0))
@@ -134,9 +139,11 @@ class WarmUp(Resumable):
         if last == Phase.SETTLE:
             return None
         is_settled = last is not None and chains.carry.adapter.settled()
-        if last != Phase.TUNE:
-            if not (burn_in.is_over and is_settled) and burn_in.elapsed < LONGEST_BURN_IN * memory:
-                return Stage(Phase.BURN_IN, burn_in_steps(burn_in.elapsed, memory))
+        is_burnt_in = (
+            burn_in.is_over and is_settled
+        ) or burn_in.elapsed >= LONGEST_BURN_IN * memory
+        if last != Phase.TUNE and not is_burnt_in:
+            return Stage(Phase.BURN_IN, burn_in_steps(burn_in.elapsed, memory))
 
         # Few chains need longer windows to see as many independent points.
         unit = self._thoroughness * memory * max(16, 256 / chains.count)

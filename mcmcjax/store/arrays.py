@@ -36,7 +36,7 @@ def read(root: Path, index: Index) -> Groups:
 
 
 def publish(root: Path, index: Index, attributes: dict[str, Any]) -> None:
-    """Show readers exactly the draws of an index, by replacing the one file that lists the arrays."""
+    """Show readers the draws of an index, by replacing the one file that lists the arrays."""
     with _zarr() as zarr:
         top = zarr.open_group(root, mode="a", use_consolidated=False)
         for group, arrays in index.items():
@@ -48,7 +48,7 @@ def publish(root: Path, index: Index, attributes: dict[str, Any]) -> None:
 
 
 def _append_to_group(path: Path, arrays: dict[str, np.ndarray], index: Any) -> Any:
-    chains, length = next(iter(arrays.values())).shape[:2]
+    length = next(iter(arrays.values())).shape[1]
     start = min(next((entry["shape"][1] for entry in index.values()), 0), length)
     files = _file_names(list(arrays))
     if length > start:
@@ -74,7 +74,7 @@ def _append_to_group(path: Path, arrays: dict[str, np.ndarray], index: Any) -> A
 
 
 def _create(group: Any, arrays: dict[str, np.ndarray]) -> None:
-    sizes = {}
+    sizes: dict[str, int] = {}
     for name, array in arrays.items():
         chains, _, *shape = array.shape
         dims = ["chain", "draw", *(f"{name}_dim_{axis}" for axis in range(len(shape)))]

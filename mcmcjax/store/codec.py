@@ -1,6 +1,5 @@
 """Nested values as a NumPy `.npz` archive of JSON and arrays. Reading one runs no code."""
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from typing import IO, Any
@@ -9,13 +8,13 @@ import numpy as np
 
 
 class Codec:
-    """Handles what JSON does, tuples, arrays, and the named tuples and dataclasses that it is given."""
+    """Handles what JSON does, tuples, arrays, and some named tuples and dataclasses."""
 
     def __init__(self, *records: type) -> None:
         self._records = {record.__name__: record for record in records}
 
     def write(self, file: IO[bytes], **sections: Any) -> None:
-        """Write each section as a member of JSON, which refers to arrays by their members' names."""
+        """Write each section as a member of JSON, which refers to arrays by name."""
         members: dict[str, Any] = {}
         for name, value in sections.items():
             members[name] = np.frombuffer(json.dumps(self._encode(value, members)).encode(), "u1")
@@ -42,8 +41,8 @@ class Codec:
             arrays[name := f"array{len(arrays)}"] = value
             return {"array": name}
         if self._records.get(kind := type(value).__name__) is type(value):
-            is_dataclass = dataclasses.is_dataclass(value)
-            return {kind: pairs((vars(value) if is_dataclass else value._asdict()).items())}
+            fields = value._asdict() if hasattr(value, "_asdict") else vars(value)
+            return {kind: pairs(fields.items())}
         if isinstance(value, dict):
             return {"dict": pairs(value.items())}
         if isinstance(value, list | tuple):

@@ -25,7 +25,7 @@ _IDENTITY, _LOCK, _PARTIAL, _CHECKPOINTS = (
 
 
 class StoreError(OSError, ValueError):
-    """A store is refused, damaged or cannot be written. After a failed write, `fit` has the draws."""
+    """A store is refused, damaged or not writable. After a failed write, `fit` has the draws."""
 
     fit: Any = None
 

@@ -1,0 +1,112 @@
+"""Pictures of a fit that ArviZ does not have."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mcmcjax.core.layout import Layout
+from mcmcjax.plot.canvas import Path, new_grid, save
+from mcmcjax.sampling.fit import Fit
+
+_MOST_QUANTITIES = 6
+_MOST_POINTS = 400  # along the axis of draws
+_PHASE_COLOURS = {"burn_in": "C1", "tune": "C0", "settle": "C2"}
+
+
+def overview(fit: Fit, names: Sequence[str] | str | None = None, path: Path | None = None) -> Any:
+    """For each quantity: its density, its quantiles over all chains, and each chain's mean.
+
+    It draws no line for each chain, so thousands are as readable as four. `names` are rows of the
+    summary, or whole parameters; None takes the six with the worst R-hat. Returns the axes.
+    """
+    if fit.draws is None or not fit.stats["acceptance_rate"].size:
+        raise ValueError("The overview needs draws, and this fit holds none.")
+    summary = fit.summary()
+    columns = Layout.of(fit.draws, batch_axes=2).ravel(fit.draws)
+    chosen = _chosen(summary, [names] if isinstance(names, str) else names)
+    axes = new_grid(len(chosen), 3, height=1.7)
+    for (density, course, means), index in zip(axes, chosen, strict=True):
+        draws = np.asarray(columns[..., index], float)
+        _density(density, draws, summary.names[index])
+        _course(course, draws)
+        _means(means, draws, summary["rhat"][index], summary["ess_bulk"][index])
+    axes[0, 1].set_title("5, 25, 50, 75, 95% of chains, and the first", fontsize="medium")
+    axes[0, 2].set_title("chain means, and where 95% should be", fontsize="medium")
+    axes[-1, 1].set_xlabel("draw")
+    axes[-1, 2].set_xlabel("chain")
+    return save(axes, path)
+
+
+def warm_up(fit: Fit, path: Path | None = None) -> Any:
+    """Step size, trajectory length and acceptance in each window of the warm-up."""
+    tuning = fit.tuning
+    if not len(tuning.phase):
+        raise ValueError("This fit had no warm-up.")
+    series = {
+        "step size": tuning.step_size,
+        "trajectory length": tuning.trajectory_length,
+        "acceptance": tuning.acceptance_rate,
+    }
+    series = {label: values for label, values in series.items() if np.isfinite(values).any()}
+    ends = tuning.transitions.cumsum()
+    axes = new_grid(1, len(series), height=2.8)[0]
+    for ax, (label, values) in zip(axes, series.items(), strict=True):
+        for phase, colour in _PHASE_COLOURS.items():
+            shown = tuning.phase == phase
+            starts = (ends - tuning.transitions)[shown]
+            ax.hlines(
+                values[shown], starts, ends[shown], colour, lw=2.5, label=phase.replace("_", "-")
+            )
+        ax.set(xlabel="transition", ylabel=label)
+        ax.set(ylim=(0, 1)) if label == "acceptance" else ax.set(yscale="log")
+    axes[-1].legend(frameon=False, loc="lower right")
+    return save(axes, path)
+
+
+def _chosen(summary: Any, names: Sequence[str] | None) -> list[int]:
+    if names is None:
+        worst = np.argsort(-np.nan_to_num(summary["rhat"], nan=1.0), kind="stable")
+        return sorted(worst[:_MOST_QUANTITIES])
+    chosen = []
+    for name in names:
+        rows = [i for i, row in enumerate(summary.names) if name in (row, row.rsplit("[", 1)[0])]
+        if not rows:
+            raise ValueError(f"{name!r} is not in the summary, which starts {summary.names[:5]}.")
+        chosen += rows
+    if not 0 < len(chosen) <= 40:
+        raise ValueError(f"The overview shows 1 to 40 quantities, but names gives {len(chosen)}.")
+    return chosen
+
+
+def _density(ax: Any, draws: np.ndarray, name: str) -> None:
+    finite = draws[np.isfinite(draws)]
+    low, high = np.quantile(finite, [0.001, 0.999]) if finite.size else (0, 1)
+    is_discrete = high - low < 60 and (finite == finite.round()).all()
+    bins = np.arange(np.floor(low) - 0.5, high + 1) if is_discrete else 60
+    ax.hist(finite, bins, (low, high), color="C0")
+    ax.set_ylabel(name, rotation=0, ha="right", parse_math=False, usetex=False)
+    ax.set_yticks([])
+
+
+def _course(ax: Any, draws: np.ndarray) -> None:
+    shown = np.arange(0, draws.shape[1], -(-draws.shape[1] // _MOST_POINTS))
+    # With few chains, neighbouring draws are pooled too, so that the bands are steady.
+    pieces = np.array_split(np.arange(draws.shape[1]), min(len(shown), max(draws.size // 400, 2)))
+    middles = [piece.mean() for piece in pieces]
+    bands = np.array([np.quantile(draws[:, p], [0.05, 0.25, 0.5, 0.75, 0.95]) for p in pieces]).T
+    for low, high in (0, 4), (1, 3):
+        ax.fill_between(middles, bands[low], bands[high], color="C0", alpha=0.25, lw=0)
+    ax.plot(shown, draws[0, shown], color="0.3", lw=0.5, alpha=0.6)
+    ax.plot(middles, bands[2], color="C0")
+
+
+def _means(ax: Any, draws: np.ndarray, rhat: float, ess: float) -> None:
+    chains = len(draws)
+    # What the spread within chains would allow, if they all sampled one distribution.
+    halves = np.array_split(draws, 2, axis=1)
+    allowed = 2 * np.sqrt(np.mean((halves[0].mean(1) - halves[-1].mean(1)) ** 2)) / 2
+    ax.axhspan(draws.mean() - allowed, draws.mean() + allowed, color="C0", alpha=0.2, lw=0)
+    ax.plot(draws.mean(1), ".", color="C0" if rhat < 1.01 else "C3", ms=6 if chains < 200 else 1.5)
+    ax.yaxis.set_label_position("right")
+    ax.set_ylabel(f"R-hat {rhat:.3f}\nESS {ess:.0f}", rotation=0, ha="left", va="center")
