@@ -22,7 +22,7 @@ def efficiency(
     given = _listed(results, Curve, Study)
     curves = [curve for result in given for curve in getattr(result, "curves", [result])]
     names = _labels(labels, [f"{curve.kernel}, d = {curve.dimension:,}" for curve in curves])
-    ax, entries, limits = ax or new_axes(), [], []
+    ax, entries, limits = ax or new_axes(), [], {}
     for curve, name in zip(curves, names, strict=True):
         share, error = np.array([curve.efficiency, curve.efficiency_error]) / curve.best_efficiency
         points = ax.errorbar(curve.acceptance, share, 1.96 * error, **_POINTS)
@@ -30,12 +30,13 @@ def efficiency(
         colour = points[0].get_color()
         if curve.run is not None:
             ax.plot(curve.run.acceptance, 1 / curve.run.price, "o", ms=11, mfc="none", color=colour)
-        if curve.limit is not None and curve.limit.name not in limits:
-            limits.append(curve.limit.name)
-            ax.plot(_RATES, 1 / curve.limit.price(_RATES), color=colour, **_THEORY)
-            best = curve.limit.optimal_acceptance
-            ax.plot([best, best], [1, 1.06], color=colour, **_THEORY)
-            ax.text(best, 1.07, f"{best:.3f}", color=colour, ha="center", fontsize="small")
+        if curve.limit is not None:
+            # A limit that several curves share belongs to none of them.
+            limits[curve.limit.name] = curve.limit, "grey" if curve.limit.name in limits else colour
+    for limit, colour in limits.values():
+        best = limit.optimal_acceptance
+        ax.plot(_RATES, 1 / limit.price(_RATES), [best, best], [1, 1.06], color=colour, **_THEORY)
+        ax.text(best, 1.07, f"{best:.3f}", color=colour, ha="center", fontsize="small")
     if limits:
         entries.append(_key(ax, "limit as d → ∞"))
     if any(curve.run for curve in curves):

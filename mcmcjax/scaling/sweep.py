@@ -32,7 +32,7 @@ T = TypeVar("T")
 # Totals stay accurate in float32 for this many steps. The host adds blocks up in float64.
 _LONGEST_BLOCK = 4096
 # How many coordinates move in one operation.
-_CPU_NUMBERS, _ACCELERATOR_NUMBERS = 2**14, 2**27
+_CPU_NUMBERS, _ACCELERATOR_NUMBERS = 2**12, 2**27
 
 
 class Totals(NamedTuple):
@@ -158,7 +158,8 @@ def _advance(
         def move(chain: Array, state: Any, origin: Array | None) -> tuple[Any, Totals]:
             moved, info = shared.advance(noise._replace(chain=chain), target, state)
             x = layout.ravel(moved.position)
-            jump = ((x - layout.ravel(state.position)) ** 2).sum()
+            # On a CPU, a product with ones is quicker than a sum.
+            jump = (x - layout.ravel(state.position)) ** 2 @ jnp.ones_like(x)
             offset = None if origin is None else x - origin
             return moved, Totals(info.acceptance_rate, jump > 0, jump, evaluations(info), offset)
 
