@@ -8,6 +8,7 @@ from mcmcjax.core.kernel import Info, Kernel, State, accept
 from mcmcjax.core.target import Target
 from mcmcjax.core.version import VERSION as __version__
 from mcmcjax.driver.pure import run, warmup
+from mcmcjax.interop import from_numpyro, from_pymc
 from mcmcjax.kernels.barker import Barker
 from mcmcjax.kernels.conditional import Conditional
 from mcmcjax.kernels.enumerate import Enumerate
@@ -56,6 +57,8 @@ __all__ = [
     "accept",
     "constraints",
     "diagnostics",
+    "from_numpyro",
+    "from_pymc",
     "load",
     "plot",
     "run",

@@ -1,0 +1,201 @@
+"""What sites a NumPyro model has, found by tracing it without running it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+from numpyro import distributions, handlers
+from numpyro.distributions import biject_to
+from numpyro.distributions import constraints as supports
+from numpyro.infer.util import helpful_support_errors
+from numpyro.primitives import Messenger
+
+from mcmcjax import constraints
+from mcmcjax.constraints import Constraint
+from mcmcjax.core.arrays import Array, PyTree, is_traced
+from mcmcjax.interop.bounds import integer_between, real_between
+
+Site = dict[str, Any]
+
+_SIDES = {"lower_bound": -np.inf, "upper_bound": np.inf}
+_BETWEEN_BOUNDS = (supports.interval, supports.greater_than, supports.less_than)
+_EQUIVALENTS = {
+    type(supports.real): constraints.real,
+    type(supports.simplex): constraints.simplex,
+    type(supports.ordered_vector): constraints.ordered,
+    type(supports.positive_ordered_vector): constraints.positive_ordered,
+    type(supports.corr_cholesky): constraints.cholesky_correlation,
+    type(supports.lower_cholesky): constraints.cholesky_covariance,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Latent:
+    """A latent site. With no constraint it is left to NumPyro's own transform."""
+
+    shape: tuple[int, ...]
+    constraint: Constraint | None
+    start: np.ndarray  # unconstrained if there is no constraint
+
+
+@dataclasses.dataclass(frozen=True)
+class Sites:
+    latent: dict[str, Latent]
+    deterministic: tuple[str, ...]
+    dims: dict[str, list[str]]
+
+
+def is_latent(site: Site) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+def survey(run: Callable[[PyTree], Any], data: PyTree) -> Sites:
+    """The sites of the model that `run(data)` calls."""
+    trace: dict[str, Any] = {}
+    bounds: dict[tuple[str, str], Any] = {}
+
+    def traced_bounds(data: PyTree, stand_in: Array) -> dict[tuple[str, str], Array]:
+        model = handlers.substitute(run, substitute_fn=functools.partial(_any_value, stand_in))
+        trace.update(handlers.trace(_NoDrawsInLoops(model)).get_trace(data))
+        for name, site in trace.items():
+            if is_latent(site):
+                bounds.update(((name, side), bound) for side, bound in _bounds(site).items())
+        return {key: bound for key, bound in bounds.items() if is_traced(bound)}
+
+    jaxpr, outputs = jax.make_jaxpr(traced_bounds, return_shape=True)(data, 0.0)
+    # A bound that only the data decide is worked out now. One that a latent value moves is unknown.
+    moves = dict(zip(sorted(outputs), _depend_on_last_input(jaxpr.jaxpr), strict=True))
+    fixed = [key for key in moves if not moves[key]]
+
+    def fixed_bounds(data: PyTree) -> dict[tuple[str, str], Array]:
+        values = jax.extend.core.jaxpr_as_fun(jaxpr)(*jax.tree.leaves(data), 0.0)
+        return {key: value for key, value in zip(moves, values, strict=True) if key in fixed}
+
+    bounds |= dict.fromkeys(moves) | (jax.device_get(jax.jit(fixed_bounds)(data)) if fixed else {})
+    return Sites(
+        latent={
+            name: _latent(site, *(bounds[name, side] for side in _SIDES))
+            for name, site in trace.items()
+            if is_latent(site)
+        },
+        deterministic=tuple(n for n, site in trace.items() if site["type"] == "deterministic"),
+        dims=_dims(trace),
+    )
+
+
+class _NoDrawsInLoops(Messenger):
+    """A plate inside `scan` is hidden from handlers, and shows only by asking for a key."""
+
+    depth = 0
+
+    def process_message(self, msg: Site) -> None:
+        self.depth += msg["type"] == "control_flow"
+        if msg["type"] == "prng_key" and self.depth:
+            raise ValueError(
+                "The model draws random numbers inside scan or cond, as a plate that subsamples "
+                "does, which makes the density random. Leave out subsample_size."
+            )
+
+    def postprocess_message(self, msg: Site) -> None:
+        self.depth -= msg["type"] == "control_flow"
+
+
+def _any_value(stand_in: Array, site: Site) -> Array | None:
+    """A value of the right shape for a latent site. What cannot be sampled is refused."""
+    name = site["name"]
+    if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
+        raise ValueError(
+            f"The plate {name!r} subsamples its data, which makes the density random. "
+            "Leave out subsample_size."
+        )
+    if not is_latent(site):
+        return None
+    distribution, support = site["fn"], _support(site)
+    while hasattr(distribution, "base_dist"):
+        distribution = distribution.base_dist
+    if isinstance(distribution, distributions.Delta):
+        raise ValueError(f"The site {name!r} is a Delta. Record it with numpyro.deterministic.")
+    if support.is_discrete and support.event_dim:
+        raise ValueError(
+            f"The latent site {name!r} is a vector of counts with a fixed total, which moves of "
+            "one entry cannot change. Write it as a sequence of binomials, or sum it out."
+        )
+    if support is supports.complex:
+        raise ValueError(f"The latent site {name!r} is complex. Sample its two parts as reals.")
+    value = jnp.broadcast_to(stand_in, site["fn"].shape(site["kwargs"]["sample_shape"]))
+    return value.astype(int if support.is_discrete else float)
+
+
+def _support(site: Site) -> Any:
+    support = site["fn"].support
+    while isinstance(support, supports.independent):
+        support = support.base_constraint
+    return support
+
+
+def _bounds(site: Site) -> dict[str, Any]:
+    support = _support(site)
+    if support is supports.boolean:
+        support = supports.integer_interval(0, 1)
+    return {side: getattr(support, side, endless) for side, endless in _SIDES.items()}
+
+
+def _depend_on_last_input(jaxpr: Any) -> list[bool]:
+    dependent = {jaxpr.invars[-1]}
+
+    def depends(variable: Any) -> bool:
+        return isinstance(variable, jax.extend.core.Var) and variable in dependent
+
+    for equation in jaxpr.eqns:
+        if any(map(depends, equation.invars)):
+            dependent.update(equation.outvars)
+    return list(map(depends, jaxpr.outvars))
+
+
+def _latent(site: Site, lower: Any, upper: Any) -> Latent:
+    support, shape = _support(site), jnp.shape(site["value"])
+    lower, upper = (None if bound is None else np.asarray(bound) for bound in (lower, upper))
+    if support.is_discrete:
+        known = [
+            bound for bound in (lower, upper) if bound is not None and np.isfinite(bound).all()
+        ]
+        middle = np.broadcast_to(sum(known) // max(len(known), 1), shape)
+        return Latent(shape, integer_between(lower, upper), middle.astype(int))
+
+    constraint = _EQUIVALENTS.get(type(support))
+    if isinstance(support, _BETWEEN_BOUNDS):
+        constraint, origin = real_between(lower, upper), np.zeros(shape)
+    else:
+        with helpful_support_errors(site):
+            origin = np.zeros(biject_to(support).inverse_shape(shape))
+    start = origin if constraint is None else np.asarray(constraint.constrain(origin)[0])
+    return Latent(shape, constraint, start)
+
+
+def _dims(trace: dict[str, Site]) -> dict[str, list[str]]:
+    """Each axis is named after its plate, or by `infer={"event_dims": ...}` as in ArviZ."""
+    dims: dict[str, list[str]] = {}
+    sizes = {"chain": -1, "draw": -1}
+    for name, site in trace.items():
+        if site["type"] not in ("sample", "deterministic") or not hasattr(site["value"], "shape"):
+            continue
+        shape = site["value"].shape
+        batch = len(shape) - (site["fn"].event_dim if site["type"] == "sample" else 0)
+        named = dict(enumerate(site.get("infer", {}).get("event_dims", ()), start=batch))
+        for plate in site.get("cond_indep_stack", ()):
+            if (axis := batch + plate.dim) >= 0 and shape[axis] == plate.size:
+                named[axis] = plate.name
+        # ArviZ needs one length for each name.
+        named = {
+            axis: label
+            for axis, label in named.items()
+            if axis < len(shape) and sizes.setdefault(label, shape[axis]) == shape[axis]
+        }
+        if named:
+            dims[name] = [named.get(axis, f"{name}_dim_{axis}") for axis in range(len(shape))]
+    return dims

@@ -1,0 +1,195 @@
+"""NumPyro models keep their density, names and axes, or are refused with the cause."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from conftest import assert_mean, assert_normal, counting_compilations
+from interop_checks import assert_integral, log_density_at
+from scipy import stats
+
+import mcmcjax as mj
+
+numpyro = pytest.importorskip("numpyro")
+dist, sample = numpyro.distributions, numpyro.sample
+scan = pytest.importorskip("numpyro.contrib.control_flow").scan
+
+Y = np.array([0.3, 1.9, -0.4, 1.2])
+SHIFT = {"value": 0.0}
+
+
+def location(y, *, centre=0.0):
+    mu = sample("mu", dist.Normal(centre + SHIFT["value"], 1))
+    with numpyro.plate("unit", len(y)):
+        numpyro.deterministic("residual", y - mu)
+        sample("y", dist.Normal(mu, 1), obs=y)
+    numpyro.factor("constant", 0.5)
+
+
+def assert_location(fit, y, centre=0.0):
+    assert_normal(fit.draws["mu"], (centre + y.sum()) / (len(y) + 1), (len(y) + 1) ** -0.5)
+
+
+def dependent():
+    scale = sample("scale", dist.Gamma(3, 1))
+    sample("x", dist.Uniform(0, scale))
+
+
+def test_a_fit_has_the_posterior_with_its_names_axes_and_likelihood():
+    pytest.importorskip("arviz_base")
+    target = mj.from_numpyro(location, Y, centre=2.0)
+    fit = mj.sample(target, seed=0)
+    assert_location(fit, Y, centre=2.0)
+    mu = fit.draws["mu"][..., None]
+    np.testing.assert_allclose(fit.draws["residual"], Y - mu)
+    tree = fit.to_arviz(log_likelihood=target.log_likelihood)
+    assert tree["posterior"]["residual"].dims == ("chain", "draw", "unit")
+    assert list(tree["log_likelihood"]) == ["y"]
+    np.testing.assert_allclose(tree["log_likelihood"]["y"], stats.norm.logpdf(Y, mu))
+
+
+def test_new_data_compile_nothing_and_are_not_rounded():
+    mj.sample(mj.from_numpyro(location, Y, centre=0.0), seed=1)
+    far = 1e9 + Y  # in float32 these are all one number
+    with counting_compilations() as compilations:
+        fit = mj.sample(mj.from_numpyro(location, far, centre=1e9), {"mu": 1e9}, seed=1)
+    assert not compilations and not jax.config.jax_enable_x64
+    assert_location(fit, far, centre=1e9)
+
+
+def test_a_changed_global_is_noticed(monkeypatch):
+    mj.sample(mj.from_numpyro(location, Y, centre=0.0), seed=2)
+    monkeypatch.setitem(SHIFT, "value", 5.0)
+    assert_location(mj.sample(mj.from_numpyro(location, Y, centre=0.0), seed=2), Y, centre=5.0)
+
+
+def test_a_support_that_depends_on_a_parameter():
+    fit = mj.sample(mj.from_numpyro(dependent), seed=3)
+    assert set(fit.draws) == {"scale", "x"}
+    share = fit.draws["x"] / fit.draws["scale"]
+    assert_mean(np.stack([fit.draws["scale"], share, share**2], -1), [3, 1 / 2, 1 / 3])
+
+
+def test_discrete_sites_are_sampled():
+    def model(y):
+        count = sample("count", dist.Poisson(3))
+        sample("kept", dist.Binomial(count, 0.5))
+        label = sample("label", dist.Bernoulli(0.5), infer={"enumerate": "parallel"})
+        sample("y", dist.Normal(sample("mu", dist.Normal(label, 1)), 1), obs=y)
+
+    draws = mj.sample(mj.from_numpyro(model, 2.0), seed=4).draws
+    assert (draws["kept"] <= draws["count"]).all()
+    assert_mean(draws["kept"], 1.5)
+    assert_mean(draws["label"], 1 / (1 + np.exp(-0.75)))
+
+
+def bounded(y):
+    sample("a", dist.Uniform(y.min(), y.max()))
+    sample("b", dist.TruncatedNormal(0, 1, high=y[:2]))
+    sample("c", dist.VonMises(1, 2))
+    sample("d", dist.DiscreteUniform(y.argmax(), y.argmax() + 2))
+
+
+def shaped(_):
+    sample("weights", dist.Dirichlet(np.array([2.0, 3, 4])))
+    sample("factor", dist.LKJCholesky(3, 2))
+
+
+def exotic(_):
+    sample("effects", dist.ZeroSumNormal(1.0, (3,)))
+    sample("correlation", dist.LKJ(2, 2))
+
+
+def looped(y):
+    def step(level, _):
+        return sample("level", dist.Uniform(level, 2 * level + 1)), None
+
+    scan(step, sample("first", dist.Exponential(1)), y[:2])
+
+
+def masked(y):
+    with numpyro.plate("unit", 2):
+        sample(
+            "y", dist.Gamma(2, 1), obs=jnp.array([y[1], np.nan]), obs_mask=np.array([True, False])
+        )
+    with numpyro.handlers.mask(mask=False):
+        sample("ignored", dist.Normal(), obs=y)
+    numpyro.factor("undo", -dist.Gamma(2, 1).log_prob(y[1]))
+
+
+@pytest.mark.parametrize("model", [bounded, shaped, exotic, looped, masked])
+def test_the_density_is_normalised(model):
+    assert_integral(mj.from_numpyro(model, Y))
+
+
+def test_bounds_from_the_data_become_constraints():
+    target = mj.from_numpyro(bounded, Y)
+    assert set(target.init) == set("abcd") and not target.derives
+    assert (target.constraints["d"].lower, target.constraints["d"].upper) == (1, 3)
+
+
+def test_tempering_gives_the_evidence():
+    fit = mj.sample(mj.from_numpyro(location, Y), kernel=mj.Tempering(), seed=5)
+    exact = 0.5 + stats.multivariate_normal(cov=np.eye(4) + 1).logpdf(Y)
+    assert abs(fit.log_evidence - exact) < 5 * fit.tempering.log_evidence_error
+
+
+@pytest.mark.parametrize(
+    ("summarise", "wrap"),
+    [
+        (lambda y: np.unique(y)[0], np.array),
+        (lambda y: y[y > 0].sum(), np.array),
+        (lambda y: y.std(), lambda y: pytest.importorskip("pandas").Series(y)),
+        (lambda y: len(y + y), list),
+        (lambda y: next(iter(y.values())), lambda y: {"b": y[0], "a": y[1]}),
+    ],
+)
+def test_arguments_behave_as_in_numpyro(summarise, wrap):
+    def model(y):
+        sample("mu", dist.Normal(summarise(y), 1))
+
+    for y in (wrap(Y), wrap(2 * Y)):
+        value = log_density_at(mj.from_numpyro(model, y), {"mu": 0.0})
+        assert value == pytest.approx(stats.norm.logpdf(summarise(y)), rel=1e-12)
+
+
+def test_starts_are_named_as_in_the_model():
+    target = mj.from_numpyro(dependent)
+    position = target.unconstrain({"scale": [2.0, 4.0], "x": [1.0, 3.0]})
+    np.testing.assert_allclose(position["x_unconstrained__"], [0, np.log(3)])
+    assert target.unconstrain({"scale": 2.0})["x_unconstrained__"] == 0
+
+
+@pytest.mark.parametrize(
+    ("init", "message"),
+    [
+        ({"scale": 1.0, "x": 2.0}, "x must be inside its support"),
+        ({"scales": 1.0}, "none of the latent variables"),
+        ({"scale": [1.0, 2.0]}, r"scale has shape \(\) in the model"),
+    ],
+)
+def test_a_bad_start_is_refused(init, message):
+    with pytest.raises(ValueError, match=message):
+        mj.sample(mj.from_numpyro(dependent), init)
+
+
+def subsampled(carry=None, _=None):
+    with numpyro.plate("unit", 10, subsample_size=3):
+        sample("x", dist.Normal())
+    return carry, None
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (subsampled, "'unit' subsamples"),
+        (lambda: scan(subsampled, 0.0, Y), "subsamples"),
+        (lambda: sample("x", dist.Multinomial(5, np.ones(2) / 2)), "fixed total"),
+        (lambda: sample("x", dist.Delta(1.0).expand([2])), "Delta"),
+        (lambda: sample("x", dist.ProjectedNormal(np.ones(2))), "spherical"),
+        (lambda: sample("x", dist.Normal(), obs=1.0), "no latent"),
+    ],
+)
+def test_what_is_unsupported_is_named(model, message):
+    with pytest.raises(ValueError, match=message):
+        mj.from_numpyro(model)
