@@ -21,6 +21,8 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
 _IMPLEMENTATION = "threefry2x32"
+# XLA would otherwise compile, and compute, the whole hash again for each use of its result.
+_once = lax.optimization_barrier
 
 
 def threefry(seed: Array, high: Array, low: Array) -> tuple[Array, Array]:
@@ -62,11 +64,14 @@ class Noise(NamedTuple):
 
     def key(self) -> Array:
         """A JAX key, for kernels that draw their own numbers."""
-        words = jnp.stack(threefry(self.seed, self.transition, self.chain))
+        words = _once(jnp.stack(threefry(self.seed, self.transition, self.chain)))
         return jax.random.wrap_key_data(words, impl=_IMPLEMENTATION)
 
     def uniforms(self, count: int, dtype: Any) -> Array:
         """`count` numbers in the open interval (0, 1), symmetric about one half."""
+        return _once(self._uniforms(count, dtype))
+
+    def _uniforms(self, count: int, dtype: Any) -> Array:
         counters = self.chain * np.uint32(count) + lax.iota(np.uint32, count)
         high, low = threefry(self.seed, self.transition, counters)
         if dtype == jnp.float64:
@@ -77,8 +82,8 @@ class Noise(NamedTuple):
         """Standard normals shaped like a vector, and the log of a uniform for the accept test."""
         z = self.drawn
         if z is None:
-            centred = 2 * self.uniforms(like.size + EXTRA_NORMALS, like.dtype) - 1
-            z = (2**0.5 * lax.erf_inv(centred)).astype(like.dtype)
+            centred = 2 * self._uniforms(like.size + EXTRA_NORMALS, like.dtype) - 1
+            z = _once((2**0.5 * lax.erf_inv(centred)).astype(like.dtype))
         # Half the squared length of two normals is exponential, which saves a second hash.
         return z[:-2], -(z[-2] ** 2 + z[-1] ** 2) / 2
 

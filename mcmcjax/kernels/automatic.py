@@ -1,6 +1,5 @@
 """The kernel for a position, when the user names none."""
 
-
 from mcmcjax.core.arrays import PyTree, is_continuous, rebuild
 from mcmcjax.core.constraint import Integer
 from mcmcjax.core.kernel import Kernel

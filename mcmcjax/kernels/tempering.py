@@ -98,7 +98,7 @@ class Tempering(Kernel):
     def rung_kernel(self, position: PyTree) -> Kernel:
         """The kernel that each rung starts with."""
         if self.kernel is None:
-            return kernel_for(position, HMC(target_acceptance=AUTOMATIC_ACCEPTANCE, max_steps=8))
+            return kernel_for(position, HMC(target_acceptance=AUTOMATIC_ACCEPTANCE, max_steps=5))
         return _with_hot_moves(self.kernel, position)
 
     def init(self, target: LogDensity, position: PyTree) -> TemperingState:
