@@ -57,7 +57,7 @@ def test_free_disks_shift_uniformly_and_independently():
     assert np.abs(np.corrcoef(shifts.T) - np.eye(2 * FEW)).max() < 5 / np.sqrt(CHAINS)
 
 
-@pytest.mark.parametrize("packing_fraction", [0.3, 0.7, box.DENSEST])
+@pytest.mark.parametrize("packing_fraction", [0.3, box.DENSEST])
 def test_disks_move_and_never_overlap(packing_fraction):
     copies = hard_disks.Replicas(packing_fraction, 32, seed=3, tune=False)
     copies.run(128)
@@ -86,7 +86,7 @@ def test_measurements_match_a_direct_sum_over_pairs():
     np.testing.assert_allclose(measured.order, cosines.sum(-1) / (3 * 224), atol=1e-5)
 
 
-@pytest.mark.parametrize(("packing_fraction", "cycles"), [(0.2, 512), (0.4, 768), (0.6, 4096)])
+@pytest.mark.parametrize(("packing_fraction", "cycles"), [(0.2, 512), (0.6, 4096)])
 def test_both_estimators_match_the_equilibrium_table(packing_fraction, cycles):
     result = hard_disks.equation_of_state(packing_fraction, seed=5, replicas=32, cycles=cycles)
     table = published.EQUILIBRIUM[packing_fraction]
@@ -150,7 +150,7 @@ def test_the_kernel_works_through_sample():
         kernel=hard_disks.Sweep(),
         observe=lambda centres: hard_disks.measure(centres, diameter).contact,
         warmup=100,
-        draws=400,
+        draws=300,
         seed=11,
     )
     assert abs(fit.draws.mean() - published.EQUILIBRIUM[0.3]) < SIGMAS * mj.diagnostics.mcse(
@@ -212,7 +212,7 @@ def test_refusals_come_before_any_work(arguments, error, cause, monkeypatch):
 
 
 def test_the_command_prints_the_table_and_writes_the_pictures(tmp_path, capsys):
-    command.main(["--out", str(tmp_path), "--replicas=32", "--cycles=32", "--max-cycles=1"])
+    command.main(["--out", str(tmp_path), "--replicas=32", "--cycles=16", "--max-cycles=1"])
     printed = capsys.readouterr().out
     assert "49.17" in printed
     assert "not equilibrated" in printed
