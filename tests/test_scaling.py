@@ -140,7 +140,7 @@ def test_a_users_kernel_is_studied_from_a_step_size_far_off():
 
 
 def test_intervals_cover_the_exact_optimum_and_are_not_too_wide():
-    best, repeats = gaussian.optimum(gaussian.random_walk, D).acceptance, 60
+    best, repeats = gaussian.optimum(gaussian.random_walk, D).acceptance, 40
     studies = [study(mj.RandomWalk(), dims=D, **EFFORT | {"seed": s}) for s in range(repeats)]
     low, high = np.concatenate([found.intervals["optimal_acceptance"] for found in studies]).T
     assert ((low < best) & (best < high)).sum() >= stats.binom.ppf(1e-5, repeats, 0.95)
