@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mcmcjax import constraints, diagnostics, targets, testing
+from mcmcjax import constraints, diagnostics, targets
 from mcmcjax.core.kernel import Info, Kernel, State, accept
 from mcmcjax.core.target import Target
 from mcmcjax.core.version import VERSION as __version__
@@ -28,7 +28,7 @@ from mcmcjax.sampling.storage import load
 from mcmcjax.store import StoreError
 
 if TYPE_CHECKING:
-    from mcmcjax import plot, scaling
+    from mcmcjax import plot, scaling, testing
 
 __all__ = [
     "HMC",
@@ -71,7 +71,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # These two import much of SciPy, so they load on first use.
-    if name in ("plot", "scaling"):
+    # These import much of SciPy, or chex, so they load on first use.
+    if name in ("plot", "scaling", "testing"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -204,7 +204,9 @@ def interval(lower: Scalar, upper: Scalar) -> Constraint:
 def integer(lo: int | None = None, hi: int | None = None) -> Constraint:
     """Whole numbers with lo ≤ x ≤ hi, both included. Either bound may be left out."""
     lo, hi = (
-        None if bound is None else whole_number("A bound of integer", bound, minimum=-(2**63))
+        None
+        if bound in (None, -math.inf, math.inf)
+        else whole_number("A bound of integer", bound, minimum=-(2**63))
         for bound in (lo, hi)
     )
     if lo is not None and hi is not None and lo > hi:

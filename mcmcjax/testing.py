@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 
@@ -67,8 +68,8 @@ def check_invariance(
     after = _columns(density, states.position)
 
     name, labels = type(kernel).__name__, [*layout.labels(), "the log density"]
-    if not np.isfinite(after).all():
-        raise AssertionError(f"{name} moved chains to where the density is zero or undefined.")
+    lost = f"{name} moved chains to where the density is zero or undefined"
+    chex.assert_tree_all_finite(after, custom_message=lost, include_default_message=False)
     # A rare value of a discrete coordinate may just not have come up.
     varies = np.mean(before[:, :-1] != np.median(before[:, :-1], 0), 0) > 0.01
     if (frozen := np.flatnonzero(varies & ~moved)).size:

@@ -119,7 +119,8 @@ def test_extend_goes_on_as_one_longer_run_would():
 
 def test_run_goes_on_from_a_fit(fit):
     _, draws, stats = mj.run(jax.random.key(0), fit.kernel, fit.target, fit.states, 300)
-    assert stats["acceptance_rate"].shape == (16, 300)
+    chex.assert_shape([stats["acceptance_rate"], draws["mu"]], (16, 300))
+    assert draws["mu"].dtype == np.float64
     assert_mean(fit.target.constrain(draws)["sigma"] ** -2, 1 / Y.var(ddof=1))
 
 

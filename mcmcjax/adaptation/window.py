@@ -9,7 +9,7 @@ import numpy as np
 from mcmcjax.core.arrays import SMALLEST, Array, PyTree, namespace, take
 from mcmcjax.core.layout import Layout
 
-_CHAINS_FOR_A_FIT = 2048
+_CHAINS_FOR_A_FIT = 1024
 
 
 class Phase(enum.IntEnum):

@@ -12,7 +12,16 @@ from mcmcjax.adaptation.adapter import Adapter
 from mcmcjax.adaptation.schedule import fixed_schedule, window_rows
 from mcmcjax.adaptation.window import Phase, Window, count_chains
 from mcmcjax.core.arguments import whole_number
-from mcmcjax.core.arrays import Array, PyTree, cast_floats, count_values, is_continuous, like, when
+from mcmcjax.core.arrays import (
+    Array,
+    PyTree,
+    cast_floats,
+    count_values,
+    is_continuous,
+    is_traced,
+    like,
+    when,
+)
 from mcmcjax.core.data import as_array, is_number_list
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.kernel import Kernel, State, check_kernel, statistics
@@ -57,8 +66,18 @@ def run(
             "run takes states, not positions. Get them from mj.warmup, with steps=0 for no tuning."
         )
     steps = whole_number("steps", steps, minimum=0)
+    arguments = seed_of(key), kernel, Target.of(target), states
     with full_matmul_precision():
-        return _run(seed_of(key), kernel, Target.of(target), states, steps)
+        if is_traced(arguments) or not _are_float64_on_host(states):
+            return _run(*arguments, steps)
+        # These come from a fit, which float32 might not resolve, whatever JAX is set to.
+        with jax.enable_x64(True):
+            return jax.device_get(_run(*arguments, steps))
+
+
+def _are_float64_on_host(states: Any) -> bool:
+    leaves = jax.tree.leaves(states)
+    return any(isinstance(leaf, np.ndarray) and leaf.dtype == np.float64 for leaf in leaves)
 
 
 @functools.partial(jax.jit, static_argnames="steps")

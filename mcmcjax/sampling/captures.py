@@ -5,6 +5,7 @@ JAX reuses a program for as long as the function is the same object. A density t
 """
 
 import contextlib
+import dis
 import functools
 import numbers
 import sys
@@ -171,21 +172,22 @@ def _read_by(function: types.FunctionType) -> dict[Any, Any]:
         with contextlib.suppress(ValueError):  # not assigned yet
             parts["closure", name] = cell.cell_contents
     if not code.co_filename.startswith(_LIBRARIES):
-        names = sorted(_names(code))
-        parts |= {
-            ("global", n): function.__globals__[n] for n in names if n in function.__globals__
-        }
+        known, names = function.__globals__, _names(code, ("LOAD_ATTR", "LOAD_METHOD"))
+        parts |= {("global", n): known[n] for n in _names(code, ("LOAD_GLOBAL",)) if n in known}
         for key, module in list(parts.items()):
             if isinstance(module, types.ModuleType) and _is_users(module):
                 parts |= {(key, n): vars(module)[n] for n in names if n in vars(module)}
     return parts
 
 
-def _names(code: types.CodeType) -> set[str]:
+@functools.lru_cache(maxsize=1024)
+def _names(code: types.CodeType, operations: tuple[str, ...]) -> tuple[str, ...]:
+    """The names that some code, with the functions inside it, loads by these operations."""
+    names = {step.argval for step in dis.get_instructions(code) if step.opname in operations}
     inner = (
-        _names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)
+        _names(part, operations) for part in code.co_consts if isinstance(part, types.CodeType)
     )
-    return set(code.co_names).union(*inner)
+    return tuple(sorted(names.union(*inner)))
 
 
 def _is_users(thing: Any) -> bool:

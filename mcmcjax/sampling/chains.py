@@ -21,6 +21,7 @@ from mcmcjax.kernels.hmc import HMC
 from mcmcjax.kernels.mala import MALA
 from mcmcjax.kernels.random_walk import RandomWalk
 from mcmcjax.sampling import host_noise
+from mcmcjax.sampling.machine import one_blas_thread
 from mcmcjax.sampling.model import Model
 from mcmcjax.sampling.placement import Launch, Placement
 from mcmcjax.sampling.stretch import Stretch
@@ -133,7 +134,7 @@ class Chains(Resumable):
 
     def refit(self, window: Window) -> None:
         # JAX would give NaN for a singular fit, and the adapter would keep the last one.
-        with contextlib.suppress(np.linalg.LinAlgError):
+        with contextlib.suppress(np.linalg.LinAlgError), one_blas_thread():
             self._adopt(*self.carry.adapter.refit(self.kernel, window))
 
     def blocks(self, done: int, steps: int, stride: int, limit: float) -> Iterator[Stretch]:

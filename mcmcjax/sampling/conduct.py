@@ -19,6 +19,8 @@ from mcmcjax.sampling.storage import Storage
 
 def conduct(run: Run, progress: Progress, storage: Storage | None, captures: Captures) -> None:
     """Run to the end. On Ctrl-C, raise `Interrupted` with what was drawn."""
+    if run.stage == "done":
+        return
     try:
         if storage:
             storage.offer(run, urgent=True)

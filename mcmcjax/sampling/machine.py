@@ -1,10 +1,13 @@
 """What the machine has to offer: devices, cores and memory."""
 
+import functools
 import numbers
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import psutil
+import threadpoolctl
 
 from mcmcjax.core.arguments import whole_number
 
@@ -31,6 +34,16 @@ def count_cores() -> int:
     """The cores that this process may use."""
     affinity = getattr(psutil.Process(), "cpu_affinity", None)  # macOS has none
     return len(affinity()) if affinity else psutil.cpu_count()
+
+
+def one_blas_thread() -> AbstractContextManager[Any]:
+    """The host's matrices are small, and idle BLAS threads spin on cores that the chains need."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@functools.cache
+def _thread_pools() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController()
 
 
 def working_memory(device: Any) -> int:

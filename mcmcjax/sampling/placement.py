@@ -19,7 +19,7 @@ from mcmcjax.sampling.model import Model
 
 # A core gets a slice of its own if that has this many numbers to compute in each evaluation.
 _LEAST_WORK_FOR_A_CORE = 1 << 16
-_LEAST_CHAINS_FOR_A_CORE = 4
+_LEAST_CHAINS_FOR_A_CORE = 2
 
 
 class Placement:

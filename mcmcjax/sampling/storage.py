@@ -103,6 +103,9 @@ class Storage:
             values = run.record.layout.structure.unflatten(checkpoint.groups["posterior"].values())
             run.record.kept = Draws(values, checkpoint.groups["sample_stats"])
         self._length = run.record.length
+        if run.stage == "done" and self._is_writer:
+            # The last writer may have died just before this.
+            self._store.publish(finished=True)
 
     def offer(self, run: Run, urgent: bool = False) -> None:
         """Note a state that can be resumed from, and write it if that is due."""

@@ -48,6 +48,7 @@ class Store:
             raise StoreError(f"store must be a local directory, not the address {path}.")
         self._root, self._codec = Path(path).expanduser().absolute(), codec
         self._number = 0  # of the checkpoint that was last read or written
+        self._newest = 0  # of any there was then, damaged or not
         self._index: arrays.Index = {}
 
     def __str__(self) -> str:
@@ -103,15 +104,23 @@ class Store:
                 )
             # The one before stays, in case this one is damaged later.
             outdated = set(self._numbers()) - {number, self._number}
-            self._number, self._index = number, index
-            arrays.publish(self._root, index, {"mcmcjax_format": FORMAT, "finished": finished})
+            self._number, self._newest, self._index = number, number, index
+            self.publish(finished)
             for old in outdated:
                 self._path(old).unlink()
 
+    def publish(self, finished: bool) -> None:
+        """Show readers of Zarr the checkpoint that was last read or written."""
+        with self._writing():
+            arrays.publish(
+                self._root, self._index, {"mcmcjax_format": FORMAT, "finished": finished}
+            )
+
     def latest(self, with_state: bool = True) -> Checkpoint | None:
         """The newest checkpoint that is whole. Passing over a damaged one is warned of."""
-        damage = []
-        for number in reversed(self._numbers()):
+        damage, numbers = [], self._numbers()
+        self._newest = max(numbers, default=0)
+        for number in reversed(numbers):
             try:
                 checkpoint = self._read(number, with_state)
             except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
@@ -129,7 +138,8 @@ class Store:
         return None
 
     def has_moved_on(self) -> bool:
-        return max(self._numbers(), default=0) != self._number
+        """Whether another writer has added a checkpoint since this one last read or wrote."""
+        return max(self._numbers(), default=0) != self._newest
 
     def _read(self, number: int, with_state: bool) -> Checkpoint:
         with self._path(number).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
