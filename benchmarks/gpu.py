@@ -131,7 +131,7 @@ def main():
         samplers=(samplers, samplers),
     )
     parser.add_argument("--chains", nargs="+", type=int, help=f"default: {CHAINS}")
-    parser.add_argument("--budget", type=float, default=420, help="seconds for all posteriors")
+    parser.add_argument("--budget", type=float, default=300, help="seconds for all posteriors")
     parser.add_argument("--study-budget", type=float, default=150, help="seconds; 0 for no study")
     parser.add_argument("--small", action="store_true", help="few chains, on the CPU")
     options = parser.parse_args()

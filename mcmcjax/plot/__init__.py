@@ -1,9 +1,10 @@
-"""Pictures of scaling results. Each function returns the matplotlib axes that it drew on.
+"""Pictures of fits and of scaling results. Each function returns the axes that it drew on.
 
-Each takes `ax=` to draw on, `labels=` for the legend, and `path=` to save the figure.
+Each takes `path=` to save the figure. Those for scaling also take `ax=` and `labels=`.
 """
 
 from mcmcjax.plot.canvas import new_axes
+from mcmcjax.plot.fits import overview, warm_up
 from mcmcjax.plot.scaling import autocorrelation, cost, efficiency
 
-__all__ = ["autocorrelation", "cost", "efficiency", "new_axes"]
+__all__ = ["autocorrelation", "cost", "efficiency", "new_axes", "overview", "warm_up"]

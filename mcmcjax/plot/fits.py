@@ -59,7 +59,10 @@ def warm_up(fit: Fit, path: Path | None = None) -> Any:
                 values[shown], starts, ends[shown], colour, lw=2.5, label=phase.replace("_", "-")
             )
         ax.set(xlabel="transition", ylabel=label)
-        ax.set(ylim=(0, 1)) if label == "acceptance" else ax.set(yscale="log")
+        if label == "acceptance":
+            ax.set_ylim(0, 1)
+        elif np.nanmax(values) > 30 * np.nanmin(values):
+            ax.set_yscale("log")
     axes[-1].legend(frameon=False, loc="lower right")
     return save(axes, path)
 
@@ -102,11 +105,10 @@ def _course(ax: Any, draws: np.ndarray) -> None:
 
 
 def _means(ax: Any, draws: np.ndarray, rhat: float, ess: float) -> None:
-    chains = len(draws)
-    # What the spread within chains would allow, if they all sampled one distribution.
-    halves = np.array_split(draws, 2, axis=1)
-    allowed = 2 * np.sqrt(np.mean((halves[0].mean(1) - halves[-1].mean(1)) ** 2)) / 2
+    # Twice the error of a chain's mean, as the gap between its halves shows it.
+    halves = np.array_split(draws, min(draws.shape[1], 2), axis=1)
+    allowed = np.sqrt(np.mean((halves[0].mean(1) - halves[-1].mean(1)) ** 2))
     ax.axhspan(draws.mean() - allowed, draws.mean() + allowed, color="C0", alpha=0.2, lw=0)
-    ax.plot(draws.mean(1), ".", color="C0" if rhat < 1.01 else "C3", ms=6 if chains < 200 else 1.5)
+    ax.plot(draws.mean(1), ".", color="C0" if rhat < 1.01 else "C3", ms=6 if len(draws) < 200 else 1.5)
     ax.yaxis.set_label_position("right")
     ax.set_ylabel(f"R-hat {rhat:.3f}\nESS {ess:.0f}", rotation=0, ha="left", va="center")

@@ -24,7 +24,7 @@ _MEMORY_OPTIONS = 'Use thin=, observe= or keep="moments", or fewer chains'
 class Goal(Resumable):
     """Fills a record, with a check of its health at growing intervals."""
 
-    saved = ("wanted", "limit", "fault", "_next_check", "_suspects", "_convergence")
+    saved = ("wanted", "limit", "fault", "_next_check", "_suspects", "_outlook")
 
     def __init__(
         self, chains: Chains, record: Record, superchains: Any, thin: int, wanted: Length
@@ -40,7 +40,7 @@ class Goal(Resumable):
         self.stopped_by = ""
         self._next_check = 0
         self._suspects: Any = None
-        self._convergence = ""
+        self._outlook = "", 0  # the convergence in words, and the length that it calls for
 
     @property
     def least_length(self) -> int:
@@ -69,13 +69,14 @@ class Goal(Resumable):
         """Draw up to the next check, block by block."""
         chains, record, thin, draws = self._chains, self._record, self._thin, self.wanted.draws
         record.kept.reserve(draws or self._next_check)
-        expected = (draws or self._next_check) * thin
+        convergence, needed = self._outlook
+        expected = (draws or max(self._next_check, needed)) * thin
         if self._is_halted:
             return
         for stretch in chains.blocks(record.tally.steps, self._next_check * thin, thin, self.limit):
             record.add(stretch)
             self.fault = self.fault or find_fault(chains, stretch, Phase.SAMPLE)
-            yield Step(Phase.SAMPLE, stretch.tally, record.tally.steps, expected, self._convergence)
+            yield Step(Phase.SAMPLE, stretch.tally, record.tally.steps, expected, convergence)
             if self._is_halted:
                 return
 
@@ -98,7 +99,8 @@ class Goal(Resumable):
         # A little more than the estimate, since falling just short costs another check.
         factor = min(1.05 * health.growth, 2) if draws is None else 4
         self._next_check = min(math.ceil(self._next_check * factor), draws or 2**62)
-        self._suspects, self._convergence = health.suspects, str(health)
+        self._suspects = health.suspects
+        self._outlook = str(health), math.ceil(self._record.length * min(health.growth, 1000))
         return True
 
     @property

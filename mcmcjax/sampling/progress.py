@@ -10,8 +10,8 @@ from mcmcjax.core.kernel import Fault
 from mcmcjax.sampling.stretch import Tally
 
 _TITLES = ("burn-in", "tuning", "tuning", "sampling")
-_OPEN_ENDED = "{desc}: {n_fmt} steps [{elapsed}{postfix}]"
-_BOUNDED = "{desc}: {bar} {n_fmt}/{total_fmt} [{remaining} left{postfix}]"
+_OPEN_ENDED = "{desc}, {n_fmt} steps in {elapsed}{postfix}"
+_BOUNDED = "{desc} {percentage:2.0f}% {bar} {remaining} left{postfix}"
 
 
 class Step(NamedTuple):
