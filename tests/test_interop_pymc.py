@@ -87,12 +87,23 @@ def shaped():
 
 def exotic():
     pm.ZeroSumNormal("effects", shape=3)
-    pm.LKJCholeskyCov("factor", n=2, eta=1, sd_dist=pm.Exponential.dist(1, size=2))
+    pm.HalfNormal("soft", default_transform=pm.distributions.transforms.log_exp_m1)
 
 
 @pytest.mark.parametrize("build", [bounded, dependent, shaped, exotic])
 def test_the_density_is_normalised(build):
     assert_integral(imported(build))
+
+
+def test_a_covariance_has_the_density_that_pymc_gives_it():
+    with pm.Model() as model:
+        scales = pm.Exponential.dist(1, size=2)
+        factor, *_ = pm.LKJCholeskyCov("factor", n=2, eta=2, sd_dist=scales)
+        pm.MvNormal("y", np.zeros(2), chol=factor, observed=Y.reshape(2, 2))
+    u = np.array([0.3, -0.5, 0.8])
+    expected = model.compile_logp(mode="FAST_COMPILE")({model.value_vars[0].name: u})
+    value = log_density_at(mj.from_pymc(model), {"factor_unconstrained__": u})
+    assert value == pytest.approx(expected)
 
 
 def test_fixed_supports_become_constraints():

@@ -58,11 +58,12 @@ class ImportedTarget(Target):
     axes_json: str = "{}"  # text, so that it is no leaf
 
     def __call__(self, position: PyTree) -> Array:
+        params, log_jacobian = self.transform(position)
         # The model might broadcast a value of the wrong shape, and so become another model.
-        for name, value in self.constrain(position).items():
+        for name, value in params.items():
             if (shape := np.shape(value)) != (expected := np.shape(self.start[name])):
                 raise ValueError(f"{name} has shape {expected} in the model, but got {shape}.")
-        return super().__call__(position)
+        return self.log_density(params, *self._data) + log_jacobian
 
     @property
     def init(self) -> PyTree:

@@ -49,7 +49,7 @@ def jax_function(
 
 def _frozen(outputs: dict[str, Any]) -> list[Any]:
     """The outputs with each shared variable fixed at its present value."""
-    constants = {}
+    constants: dict[Any, Any] = {}
     for name, output in outputs.items():
         for variable in graph_inputs([output]):
             if isinstance(variable.type, RandomType):
