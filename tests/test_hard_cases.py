@@ -207,3 +207,44 @@ def test_data_as_users_hold_them_give_the_same_draws():
 def test_a_density_that_cannot_work_gets_advice(log_density, advice):
     with pytest.raises((TypeError, ValueError), match=advice):
         mj.sample(log_density, [0, 0])
+
+
+def grouped(means, data):
+    terms = (data["y"] - means[data["group"]]) ** 2
+    return -jnp.where(data["counts"], terms, 0).sum() / 2
+
+
+def test_an_index_out_of_range_is_refused_unless_it_is_masked():
+    data = {"y": [0.0, 5.0, 9.0], "group": pd.Categorical([1, 0, 2]), "counts": [True] * 3}
+    with pytest.raises(ValueError, match="length 2 with 2"):
+        mj.sample(grouped, [0, 0], data=data)
+    fit = mj.sample(grouped, [0, 0], data={**data, "counts": [True, True, False]}, seed=1)
+    assert_normal(fit.draws, np.array([5, 0]))
+    with pytest.raises(ValueError, match="length 3 with 3"):
+        mj.sample(lambda z: jnp.arange(3.0)[z], 0, constraints=mj.constraints.integer(0, 3))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"group": pd.Series(list("abb"), dtype="category")}, r"column of text.*cat\.codes"),
+        ({"y": [0.0, None, 1.0]}, r"NaN or infinity in data\.y"),
+    ],
+)
+def test_text_and_gaps_in_the_data_are_named(change, message):
+    data = {"y": [0.0, 5.0, 9.0], "group": [0, 1, 1], "counts": [True] * 3}
+    with pytest.raises((TypeError, ValueError), match=message):
+        mj.sample(grouped, [0, 0], data={**data, **change})
+
+
+def test_forgotten_declarations_are_named():
+    with pytest.raises(TypeError, match="`data=`"):
+        mj.sample(grouped, [0, 0])
+    with pytest.raises(ValueError, match=r"mj\.constraints\.integer"):
+        mj.sample(lambda n: jnp.where(n == jnp.round(n), -(n**2), -jnp.inf), 3, seed=1)
+
+
+def test_a_column_of_text_compares_as_it_does_in_pandas():
+    frame = pd.DataFrame({"sex": list("FMF"), "y": [1.0, 50.0, 2.0]})
+    target = mj.Target(lambda x, data: x * (data.y * (data.sex == "F")).sum(), data=frame)
+    assert jax.jit(lambda target: target(1.0))(target) == 3

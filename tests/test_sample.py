@@ -117,6 +117,15 @@ def test_extend_goes_on_as_one_longer_run_would():
     assert_same(fit_normal(draws=300, thin=3, **options).draws, long.draws[:, 2::3])
 
 
+def test_extend_keeps_to_the_data_that_the_fit_was_made_with():
+    # On a CPU, JAX shares the memory of an array that starts on a 64-byte boundary.
+    memory = np.zeros(16)
+    mean = memory[-memory.ctypes.data % 64 // 8 :][:2]
+    fit = mj.sample(normal, [0, 0], data={**normal_data(), "mean": mean}, seed=1)
+    mean += 1
+    assert_normal(fit.extend(draws=500).draws)
+
+
 def test_run_goes_on_from_a_fit(fit):
     _, draws, stats = mj.run(jax.random.key(0), fit.kernel, fit.target, fit.states, 300)
     chex.assert_shape([stats["acceptance_rate"], draws["mu"]], (16, 300))

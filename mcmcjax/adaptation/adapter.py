@@ -42,8 +42,8 @@ class Adapter(Module):
         """Learn from a window of the phases `BURN_IN` and `TUNE`."""
         return self, kernel
 
-    def settled(self) -> Any:
-        """Whether the last refit changed little."""
+    def settled(self, tolerance: float) -> Any:
+        """Whether the last refit changed little: on a log scale, `tolerance` times the usual."""
         return True
 
 
@@ -69,8 +69,8 @@ class Combined(Adapter):
     def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
         return self._each(kernel, lambda part, kernel: part.refit(kernel, window))
 
-    def settled(self) -> Any:
-        return all(part.settled() for part in self.parts)
+    def settled(self, tolerance: float) -> Any:
+        return all(part.settled(tolerance) for part in self.parts)
 
     def _each(self, kernel: Any, rule: Callable[..., tuple[Adapter, Any]]) -> tuple[Self, Any]:
         parts = []

@@ -63,7 +63,7 @@ class Cloud(NamedTuple):
 class Covariance(Adapter):
     """Refits `kernel.covariance` after each window, and carries the step size over to it."""
 
-    is_settled: float | Any = 0.0
+    change: float | Any = LARGEST  # in the last refit, over what is usual, on a log scale
 
     @classmethod
     def start(cls, kernel: Any, form: str | None, states: Point) -> tuple[Self, Any]:
@@ -84,14 +84,16 @@ class Covariance(Adapter):
         change = xp.maximum(shrinkage.max(), growth.max())
         largest_step = 2 * kernel.optimum(*old.shape)[0]
         step_size = xp.clip(kernel.step_size * stiffness, SMALLEST, largest_step)
-        adapter = self.replace(is_settled=1.0 * (change < xp.where(window.burning_in, 3.0, 1.6)))
+        adapter = self.replace(
+            change=xp.log(change) / xp.log(xp.where(window.burning_in, 3.0, 1.6))
+        )
         return adapter, kernel.replace(
             covariance=select(usable, new, old),
             step_size=xp.where(usable, step_size, kernel.step_size),
         )
 
-    def settled(self) -> Any:
-        return self.is_settled > 0
+    def settled(self, tolerance: float) -> Any:
+        return self.change < tolerance
 
 
 def fit(old: Preconditioner, window: Window) -> Preconditioner:

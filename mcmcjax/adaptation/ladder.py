@@ -69,10 +69,10 @@ class Ladder(Adapter):
         kernel = kernel.replace(ladder=_respaced(kernel.ladder, rejection), reference=reference)
         return adapter.replace(is_settled=1.0 * (is_even & is_kept)), kernel
 
-    def settled(self) -> Any:
+    def settled(self, tolerance: float) -> Any:
         # Among many rungs, some always change by chance.
         count = len(jax.tree.leaves(self.rungs)[0]) if jax.tree.leaves(self.rungs) else 1
-        share = np.mean([take(self.rungs, rung).settled() for rung in range(count)])
+        share = np.mean([take(self.rungs, rung).settled(tolerance) for rung in range(count)])
         return self.is_settled > 0 and share >= 0.7
 
     def _each(self, kernel: Any, rule: Any, *more: Any, traced: Any = None) -> tuple[Self, Any]:

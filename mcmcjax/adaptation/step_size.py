@@ -89,7 +89,7 @@ class StepSize(Adapter):
             trusted=PerChain(window.weights.max(0)), in_range=1.0 * in_range
         ), kernel
 
-    def settled(self) -> Any:
+    def settled(self, tolerance: float) -> Any:
         return self.in_range > 0
 
 

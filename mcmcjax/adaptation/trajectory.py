@@ -71,8 +71,8 @@ class TrajectoryLength(Adapter):
             log_change=xp.where(window.burning_in, 0.0, xp.log(length / self.length)),
         ), kernel
 
-    def settled(self) -> Any:
-        return abs(self.log_change) < 0.4
+    def settled(self, tolerance: float) -> Any:
+        return abs(self.log_change) < 0.4 * tolerance
 
 
 def _widest_direction(x: Array, window: Window) -> tuple[Array, Array]:

@@ -19,6 +19,12 @@ class _Constant(Module):
     value: Any
 
 
+class _Text(_Constant):
+    """An array of text, which a density gets as a NumPy array, so that `==` gives a mask."""
+
+    shape: tuple[int, ...]
+
+
 @jax.tree_util.register_pytree_with_keys_class
 class Frame:
     """What a data frame becomes inside a density: its columns by name, or one matrix."""
@@ -76,7 +82,8 @@ def _list_shape(value: Any) -> tuple[int, ...] | None:
     if not isinstance(value, list | range):
         is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
         return () if is_number else None
-    if set(map(type, value)) <= {int, float, bool}:
+    kinds = set(map(type, value))
+    if kinds <= {int, float, bool, type(None)} and kinds != {type(None)}:
         return (len(value),)
     first, *others = {_list_shape(item) for item in value}
     return None if others or first is None else (len(value), *first)
@@ -91,10 +98,14 @@ def as_array(value: Any) -> Array:
     if np.ma.is_masked(value):
         return value.astype(float).filled(np.nan)
     array = np.asarray(value)
-    if array.dtype == object and not any(isinstance(item, str) for item in array.flat):
+    if array.dtype == object and all(map(_is_number_or_missing, array.flat)):
         rows = [item if isinstance(item, numbers.Number) else np.nan for item in array.flat]
         return np.array(rows).reshape(array.shape)
     return array
+
+
+def _is_number_or_missing(item: Any) -> bool:
+    return isinstance(item, numbers.Number | None) or type(item).__name__ in ("NAType", "NaTType")
 
 
 def pack(data: PyTree) -> PyTree:
@@ -106,11 +117,13 @@ def pack(data: PyTree) -> PyTree:
 
 def unpack(data: PyTree) -> PyTree:
     """Packed data as the log density receives it."""
-    return jax.tree.map(
-        lambda leaf: leaf.value if isinstance(leaf, _Constant) else jnp.asarray(leaf),
-        data,
-        is_leaf=lambda value: isinstance(value, _Constant),
-    )
+    return jax.tree.map(_unpack_leaf, data, is_leaf=lambda value: isinstance(value, _Constant))
+
+
+def _unpack_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, _Text):
+        return np.array(leaf.value, str).reshape(leaf.shape)
+    return leaf.value if isinstance(leaf, _Constant) else jnp.asarray(leaf)
 
 
 def _is_frame(value: Any) -> bool:
@@ -118,17 +131,20 @@ def _is_frame(value: Any) -> bool:
 
 
 def _pack_leaf(path: jax.tree_util.KeyPath, value: Any) -> PyTree:
+    name = path_name((jax.tree_util.DictKey("data"), *path))
     if isinstance(value, np.integer | np.bool_ | np.str_):
         value = value.item()
     if is_static(value):
         return _Constant(value)
     if _is_frame(value):
-        return Frame({name: _pack_leaf(path, value[name]) for name in value.columns})
+        return Frame(
+            {c: _pack_leaf((*path, jax.tree_util.DictKey(c)), value[c]) for c in value.columns}
+        )
     if isinstance(value, Mapping):
         return pack(dict(value))
     if not (hasattr(value, "__array__") or isinstance(value, float | complex | list | range)):
         raise TypeError(
-            f"data {path_name(path)!r} is a {type(value).__name__}. Pass arrays, numbers, "
+            f"{name} is a {type(value).__name__}. Pass arrays, numbers, "
             "strings and data frames, inside dicts, tuples, lists or registered pytrees."
         )
     array = as_array(value)
@@ -137,4 +153,4 @@ def _pack_leaf(path: jax.tree_util.KeyPath, value: Any) -> PyTree:
     if array.dtype.kind in "iu":
         # Narrow integers, as compact files hold them, would wrap around in the user's arithmetic.
         return array.astype(np.int64, copy=False)
-    return _Constant(tuple(map(str, array.flat)))
+    return _Text(tuple(map(str, array.flat)), array.shape)

@@ -215,8 +215,8 @@ class _Blockwise(Adapter):
 
         return self._each(kernel, refit_block)
 
-    def settled(self) -> Any:
-        return all(part.settled() for part in self.parts)
+    def settled(self, tolerance: float) -> Any:
+        return all(part.settled(tolerance) for part in self.parts)
 
     def _each(self, kernel: Gibbs, rule: Any) -> tuple[Self, Any]:
         parts, kernels = zip(*map(rule, self.parts, kernel.blocks), strict=True)

@@ -182,8 +182,9 @@ class Fit:
     ) -> Any:
         """An `xarray.DataTree` for ArviZ.
 
-        `log_likelihood` is pointwise: arrays with axes (chain, draw, ...), or a function like the
-        log density. Other groups, such as `observed_data`, are dicts of arrays.
+        `log_likelihood` is pointwise: arrays with axes (chain, draw, ...), or a function of one
+        entry of `draws`, and of the data if the call had any.
+        Other groups, such as `observed_data`, are dicts of arrays.
         """
         if self.draws is None:
             raise ValueError('ArviZ needs draws, and this run had keep="moments".')
@@ -192,6 +193,8 @@ class Fit:
         if log_likelihood is not None:
             groups["log_likelihood"] = named_leaves(log_likelihood, root="y")
         groups = {"posterior": named_leaves(self.draws), "sample_stats": self.stats, **groups}
+        for name in set(dims or ()).difference(*groups.values()):
+            raise ValueError(f"dims names {name!r}, which is none of {list(groups['posterior'])}.")
         return extras.require("arviz_base", extra="arviz").from_dict(
             groups,
             coords={**self.axes.get("coords", {}), **(coords or {})},

@@ -45,7 +45,7 @@ class Health:
         bulk, tail, rhat = np.empty((3, 0))
         if len(chosen):
             bulk, tail, rhat = self._record.kept.convergence(chosen, self._superchains)
-        ess, rhat = np.nan_to_num(np.minimum(bulk, tail)), np.nan_to_num(rhat, nan=np.inf)
+        ess, rhat = np.nan_to_num(np.minimum(bulk, tail)), np.where(np.isnan(rhat), np.inf, rhat)
         # Both 1/ESS and R-hat² − 1 fall as one over the length.
         growth = np.maximum(self._target_ess / ess, (rhat**2 - 1) / (RHAT_LIMIT**2 - 1))
         order = np.argsort(-growth)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import re
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from mcmcjax.core.arrays import PyTree, cast_floats, count_values, is_continuous
 from mcmcjax.core.layout import named_leaves
 from mcmcjax.core.precision import full_matmul_precision
 from mcmcjax.core.target import Target
+from mcmcjax.sampling.indexing import call, check_indices
 
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 _VECTORS_OF_A_KERNEL = 16
@@ -37,6 +39,21 @@ _ADVICE = {
     jax.errors.ConcretizationTypeError: (
         "needs a parameter or data as a Python number, as `float` and the `math` module do. Write "
         "`jax.numpy` functions instead, and pass sizes in `data` as Python ints"
+    ),
+}
+
+_ADVICE_BY_MESSAGE = {
+    "Indexer must have integer": (
+        "indexes with a real number. Declare an integer parameter with mj.constraints.integer, "
+        "and pass indices in `data` as integers"
+    ),
+    r"<U\d|\bstr\d|has no attribute 'cat'": (
+        "computes with a column of text. Pass integer codes in `data` instead, such as "
+        '`column.astype("category").cat.codes`'
+    ),
+    r"missing 1 required positional|takes \d positional arguments? but": (
+        "may take the wrong arguments. The log density, a Conditional and log_likelihood are "
+        "passed the data if, and only if, the call has `data=`; observe and reference never are"
     ),
 }
 
@@ -81,13 +98,11 @@ def explaining(what: str) -> Iterator[None]:
     except tuple(_ADVICE) as error:
         advice = next(text for kind, text in _ADVICE.items() if isinstance(error, kind))
         raise TypeError(f"{what} {advice}.") from error
-    except TypeError as error:
-        if "Indexer must have integer" not in str(error):
-            raise
-        raise TypeError(
-            f"{what} indexes with a real number. Declare an integer parameter with "
-            "mj.constraints.integer, and pass indices in `data` as integers."
-        ) from error
+    except (TypeError, IndexError, AttributeError) as error:
+        for sign, advice in _ADVICE_BY_MESSAGE.items():
+            if re.search(sign, str(error)):
+                raise TypeError(f"{what} {advice}. ({error})") from error
+        raise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,10 +117,13 @@ class Model:
 
     @classmethod
     def of(cls, target: Target, position: PyTree, dtype: np.dtype) -> Self:
-        target = cast_floats(target, dtype)
+        # A copy, since the user may change the data in place while a fit can still be extended.
+        target = jax.tree.map(lambda leaf: _copy(leaf, dtype), target)
+        position = cast_floats(position, dtype)
         _check_integers_fit(target, dtype)
         with working_precision(dtype), explaining("The log density"):
-            traced = _call.trace(target, cast_floats(position, dtype)).jaxpr
+            traced = call.trace(target, position).jaxpr
+            check_indices(target, position, traced.jaxpr)
         size = sum(math.prod(value.shape) for value in (*traced.in_avals, *traced.consts))
         parameters = traced.jaxpr.invars[-len(jax.tree.leaves(position)) :]
         footprint = _footprint(traced.jaxpr, set(parameters)) + _VECTORS_OF_A_KERNEL * count_values(
@@ -129,9 +147,10 @@ class Model:
         return f" There is NaN or infinity in {', '.join(found)}." if found else ""
 
 
-@jax.jit
-def _call(target: Target, position: PyTree) -> Any:
-    return target(position)
+def _copy(leaf: Any, dtype: np.dtype) -> Any:
+    if isinstance(leaf, jax.Array):  # which cannot change
+        return leaf.astype(dtype) if is_continuous(leaf) else leaf
+    return np.array(leaf, dtype if is_continuous(leaf) else None)
 
 
 def _footprint(jaxpr: Any, dependent: set[Any] | None) -> int:

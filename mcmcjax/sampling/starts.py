@@ -27,6 +27,11 @@ REDRAWS = 100
 MANY_CHAINS = 128
 _BYTES_PER_COORDINATE = 200  # in the states and the windows of the warm-up
 
+_ISOLATED = (
+    "The log density is finite at init, but at no point next to it. Declare whole numbers with "
+    "mj.constraints.integer, and other restrictions in `constraints` too."
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Starts:
@@ -85,6 +90,8 @@ class Starts:
             for chain in np.flatnonzero(faults == Fault.INFINITE_DENSITY)[:1]:
                 raise ValueError(_explain(model, states, chain, "a start near init"))
             if not faults.any():
+                if attempt > 4 and _coincide(positions, centres):
+                    raise ValueError(_ISOLATED)
                 return states
             if attempt == 0:
                 at_init = evaluate(centres)
@@ -96,7 +103,8 @@ class Starts:
             radius *= 0.5 if anchored and attempt >= 4 else 1.0
             positions = _where(faults > 0, around(centres, radius), positions)
         if anchored:
-            raise ValueError(_explain(model, states, faults.argmax(), "points next to init"))
+            nearby = _explain(model, states, faults.argmax(), "points next to init")
+            raise ValueError(f"{nearby} Declare whole numbers with mj.constraints.integer.")
         raise ValueError(
             _explain(model, at_init, 0, "init, and unusable at all points tried near it")
         )
@@ -146,7 +154,10 @@ def _clean(argument: str, tree: PyTree) -> PyTree:
     def clean_leaf(path: jax.tree_util.KeyPath, value: Any) -> np.ndarray:
         name, array = path_name(path) or "x", np.asarray(as_array(value))
         if array.dtype.kind not in "biu" and not is_continuous(array):
-            raise TypeError(f"In {argument}, {name} must hold real numbers, got {value!r}.")
+            raise TypeError(
+                f"In {argument}, {name} must hold real numbers, got {value!r}. Parameters go in "
+                "dicts, tuples, lists, named tuples, or classes registered as pytrees."
+            )
         for index in np.argwhere(~np.isfinite(np.atleast_1d(array)))[:1]:
             where = f"the start of chain {index[0]}" if argument == "starts" else argument
             raise ValueError(f"In {where}, {name} is not finite.")
@@ -182,6 +193,15 @@ def _unconstrain_each(target: Target, starts: PyTree, count: int) -> PyTree:
         for chain in range(count):
             check(chain)
         raise
+
+
+def _coincide(positions: PyTree, centres: PyTree) -> bool:
+    """Whether the search for usable starts has closed in to the last digits of a real parameter."""
+    pairs = zip(*map(jax.tree.leaves, (positions, centres)), strict=True)
+    return any(
+        is_continuous(u) and (np.abs(u - c) <= 16 * np.spacing(np.abs(c))).all(0).any()
+        for u, c in pairs
+    )
 
 
 def _where(chains: Any, chosen: PyTree, others: PyTree) -> PyTree:

@@ -138,7 +138,9 @@ class WarmUp(Resumable):
             return next(iter(fixed_schedule(self._steps, memory)[self._windows :]), None)
         if last == Phase.SETTLE:
             return None
-        is_settled = last is not None and chains.carry.adapter.settled()
+        # The longer the next window would be, the more it must have to gain.
+        tolerance = 2 ** max(self._windows - 2, 0)
+        is_settled = last is not None and chains.carry.adapter.settled(tolerance)
         is_burnt_in = (
             burn_in.is_over and is_settled
         ) or burn_in.elapsed >= LONGEST_BURN_IN * memory

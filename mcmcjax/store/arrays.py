@@ -51,7 +51,8 @@ def _append_to_group(path: Path, arrays: dict[str, np.ndarray], index: Any) -> A
     length = next(iter(arrays.values())).shape[1]
     start = min(next((entry["shape"][1] for entry in index.values()), 0), length)
     files = _file_names(list(arrays))
-    if length > start:
+    # Even with nothing new, a writer that died may have left the arrays longer.
+    if length:
         with _zarr() as zarr:
             group = zarr.open_group(path, mode="a" if start else "w", use_consolidated=False)
             if not start:
