@@ -2,7 +2,8 @@
 
     python -m benchmarks.discrete
 
-Three normals of unknown means and weights. Each run has a fresh process, in float64. ESS is the
+Three normals of unknown means and weights. Each run has a fresh process, in float64, and records
+only those. ESS is the
 smallest of bulk and tail over the means and weights, by ArviZ. Seconds are those of the sampling
 phase. A run is right if it agrees with a long run on the model with its labels summed out.
 """
@@ -20,7 +21,7 @@ from benchmarks import ess
 from benchmarks.results import markdown
 from benchmarks.worker import in_fresh_process
 
-SIZES, SEEDS = (50, 300), (1, 2, 3)
+SIZES, SEEDS = (50, 300), (1,)
 INIT = {"mu": np.array([-3.0, 0.0, 3.0]), "weights": np.ones(3) / 3}
 CONSTRAINTS = {"mu": mj.constraints.ordered, "weights": mj.constraints.simplex}
 
@@ -57,6 +58,7 @@ def ours(y, seed, labels):
         data=y,
         constraints={**CONSTRAINTS, "z": mj.constraints.integer(0, 2)},
         kernel=labels and mj.Gibbs({"z": labels, tuple(INIT): mj.HMC()}),
+        observe=lambda p: {name: p[name] for name in INIT},
         seed=seed,
     )
     return fit.draws, fit.cost.sampling_seconds

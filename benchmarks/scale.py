@@ -69,7 +69,7 @@ def logistic_data(rows, seed, columns=5):
 def regression(rows):
     """With this many rows the posterior is normal about its mode, which Newton's method finds."""
     data, began = logistic_data(rows, seed=0), time.perf_counter()
-    fit = mj.sample(logistic, np.zeros(5), data=data, chains=64, draws=20, seed=1)
+    fit = mj.sample(logistic, np.zeros(5), data=data, chains=64, warmup=60, draws=12, seed=1)
     seconds, (x, y), mode = time.perf_counter() - began, data.values(), np.zeros(5)
     for _ in range(12):
         p = expit(x @ mode)

@@ -69,14 +69,17 @@ class NUTS(EuclideanKernel):
             coin, uniform = own._replace(transition=np.uint32(2) << depth).uniforms(2, zero.dtype)
             forwards = coin < 0.5
             step_size = jnp.where(forwards, self.step_size, -self.step_size)
-            edge = select(forwards, front, back)
-            walk, branch, edge = self._grow(own, target, start, edge, step_size, depth, walk)
+            far, near = select(forwards, (back, front), (front, back))
+            walk, branch, first, edge = self._grow(own, target, start, near, step_size, depth, walk)
+            turned = _joint_turns(
+                (far.momentum, tree.momentum_sum, near.momentum),
+                (first, branch.momentum_sum, edge.momentum),
+            )
 
             # Favouring the new half carries the draw further (Betancourt's biased progression).
             takes_branch = walk.growing & (jnp.log(uniform) < branch.log_weight - tree.log_weight)
             tree = _joined(tree, branch, takes_branch)
             back, front = select(forwards, (back, edge), (edge, front))
-            turned = _turns(tree.momentum_sum, back.momentum, front.momentum)
             return depth + 1, walk._replace(growing=walk.growing & ~turned), tree, back, front
 
         walk = _Walk(jnp.array(True), jnp.int32(0), zero, jnp.int8(Fault.NONE), state.x)
@@ -104,12 +107,15 @@ class NUTS(EuclideanKernel):
         step_size: Array,
         depth: Array,
         walk: _Walk,
-    ) -> tuple[_Walk, _Piece, Particle]:
-        """Add 2^depth steps beyond an edge. A fault, or a turn within them, ends the walk."""
+    ) -> tuple[_Walk, _Piece, Array, Particle]:
+        """Add 2^depth steps beyond an edge. A fault, or a turn within them, ends the walk.
+
+        Returns the walk, the branch, its first momentum and its last particle.
+        """
 
         def add_leaf(loop: tuple[Any, ...]) -> tuple[Any, ...]:
-            index, walk, branch, particle, marks = loop
-            particle = leapfrog(target, self.covariance, walk.growing * step_size, particle)
+            index, walk, branch, before, marks = loop
+            particle = leapfrog(target, self.covariance, walk.growing * step_size, before)
             error, fault = energy_error(start, particle), trajectory_fault(start, particle)
             sound = fault == int(Fault.NONE)
             leaf = _Piece(particle.point, error, -error, particle.momentum)
@@ -118,7 +124,8 @@ class NUTS(EuclideanKernel):
             address = 2 * ((np.uint32(1) << depth) + index) + 1
             uniform = noise._replace(transition=address).uniforms(1, error.dtype)[0]
             share = jax.nn.sigmoid(leaf.log_weight - branch.log_weight)
-            marks, turned = _check_subtrees(marks, index, branch.momentum_sum, particle.momentum)
+            mark = jnp.stack([particle.momentum, branch.momentum_sum, before.momentum])
+            marks, turned = _check_subtrees(marks, index, mark)
             longer = _Walk(
                 sound & ~turned,
                 walk.n_steps + 1,
@@ -131,13 +138,13 @@ class NUTS(EuclideanKernel):
 
         zero = jnp.zeros_like(edge.point.log_density)
         empty = _Piece(edge.point, zero, zero - jnp.inf, jnp.zeros_like(edge.momentum))
-        marks = jnp.zeros((self.max_tree_depth, 2, *edge.momentum.shape), edge.momentum.dtype)
-        _, walk, branch, edge, _ = jax.lax.while_loop(
+        marks = jnp.zeros((self.max_tree_depth, 3, *edge.momentum.shape), edge.momentum.dtype)
+        _, walk, branch, edge, marks = jax.lax.while_loop(
             lambda loop: (loop[0] < np.uint32(1) << depth) & any_chain(loop[1].growing),
             add_leaf,
             (np.uint32(0), walk, empty, edge, marks),
         )
-        return walk, branch, edge
+        return walk, branch, marks[0, 0], edge
 
 
 def _joined(old: _Piece, new: _Piece, takes_new: Array) -> _Piece:
@@ -151,24 +158,40 @@ def _turns(momentum_sum: Array, first: Array, last: Array) -> Array:
     return ((span * first).sum() <= 0) | ((span * last).sum() <= 0)
 
 
-def _check_subtrees(
-    marks: Array, index: Array, sum_before: Array, momentum: Array
-) -> tuple[Array, Array]:
+def _joint_turns(left: tuple[Array, ...], right: tuple[Array, ...]) -> Array:
+    """Whether two halves, each as (first momentum, sum, last momentum), turn when they are joined.
+
+    Each is also tried with one more point, as in Stan. Otherwise a whole period of a normal passes
+    for no turn, and all chains wait for the one that missed it.
+    """
+    (first, left_sum, before_joint), (after_joint, right_sum, last) = left, right
+    return (
+        _turns(left_sum + right_sum, first, last)
+        | _turns(left_sum + after_joint, first, after_joint)
+        | _turns(before_joint + right_sum, before_joint, last)
+    )
+
+
+def _check_subtrees(marks: Array, index: Array, mark: Array) -> tuple[Array, Array]:
     """Whether any subtree that ends at leaf `index` turns.
 
     The first leaves of the open subtrees form a stack, as high as the number of set bits in the
-    index. `marks` holds their momenta, and the sum of the momenta before each.
+    index. A leaf's mark is its momentum, the sum of those before it, and the one just before it.
     """
     height = jax.lax.population_count(index)
     closing = jax.lax.population_count(index & ~(index + 1))
+    marks = jax.lax.dynamic_update_index_in_dim(marks, mark, height, 0)
+    last, total = mark[0], mark[0] + mark[1]
 
     def check(level: Array, turned: Array) -> Array:
-        first, sum_before_first = marks[level]
-        return turned | _turns(sum_before + momentum - sum_before_first, first, momentum)
+        (first, outside, _), (after_joint, up_to_joint, before_joint) = (
+            marks[level],
+            marks[level + 1],
+        )
+        left = first, up_to_joint - outside, before_joint
+        return turned | _joint_turns(left, (after_joint, total - up_to_joint, last))
 
-    turned = jax.lax.fori_loop(height - closing, height, check, jnp.array(False))
-    mark = jnp.stack([momentum, sum_before])
-    return jax.lax.dynamic_update_index_in_dim(marks, mark, height, 0), turned
+    return marks, jax.lax.fori_loop(height - closing, height, check, jnp.array(False))
 
 
 @adapter_for.register

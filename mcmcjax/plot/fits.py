@@ -109,6 +109,8 @@ def _means(ax: Any, draws: np.ndarray, rhat: float, ess: float) -> None:
     halves = np.array_split(draws, min(draws.shape[1], 2), axis=1)
     allowed = np.sqrt(np.mean((halves[0].mean(1) - halves[-1].mean(1)) ** 2))
     ax.axhspan(draws.mean() - allowed, draws.mean() + allowed, color="C0", alpha=0.2, lw=0)
-    ax.plot(draws.mean(1), ".", color="C0" if rhat < 1.01 else "C3", ms=6 if len(draws) < 200 else 1.5)
+    ax.plot(
+        draws.mean(1), ".", color="C0" if rhat < 1.01 else "C3", ms=6 if len(draws) < 200 else 1.5
+    )
     ax.yaxis.set_label_position("right")
     ax.set_ylabel(f"R-hat {rhat:.3f}\nESS {ess:.0f}", rotation=0, ha="left", va="center")

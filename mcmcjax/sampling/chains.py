@@ -11,7 +11,15 @@ import numpy as np
 from mcmcjax.adaptation import adapter_for
 from mcmcjax.adaptation.adapter import Adapter
 from mcmcjax.adaptation.window import Phase, Window, count_chains
-from mcmcjax.core.arrays import PyTree, cast_floats, count_values, like, rebuild
+from mcmcjax.core.arrays import (
+    PyTree,
+    cast_floats,
+    count_values,
+    is_continuous,
+    like,
+    rebuild,
+    take,
+)
 from mcmcjax.core.euclidean import EuclideanKernel, Point, continuous_layout
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.layout import Layout
@@ -20,6 +28,7 @@ from mcmcjax.driver.block import Carry, Setting, empty_rows, initial_states
 from mcmcjax.kernels.hmc import HMC
 from mcmcjax.kernels.mala import MALA
 from mcmcjax.kernels.random_walk import RandomWalk
+from mcmcjax.kernels.tempering import Tempering
 from mcmcjax.sampling import host_noise
 from mcmcjax.sampling.machine import one_blas_thread
 from mcmcjax.sampling.model import Model
@@ -55,7 +64,7 @@ class Chains(Resumable):
         self.count = count_chains(positions)
         self.dimension = Layout.of(positions, batch_axes=1).size
 
-        self._placement = place = Placement(model, self.count, devices)
+        self._placement = place = Placement(model, self.count, _repeats(kernel, positions), devices)
         seed = rng.integers(2**32, size=2, dtype=np.uint32)
         self._setting = Setting(seed, place.put(model.target), place.spread)
         self._noise = None
@@ -233,3 +242,11 @@ class Chains(Resumable):
     def _adopt(self, adapter: Adapter, kernel: Kernel) -> None:
         adapter, kernel = like((adapter, kernel), (self.carry.adapter, self.kernel))
         self.carry = self.carry._replace(kernel=kernel, adapter=adapter)
+
+
+def _repeats(kernel: Kernel, positions: PyTree) -> int:
+    """A sweep evaluates the density for each discrete entry; tempering, at each rung too."""
+    discrete = sum(leaf[0].size for leaf in jax.tree.leaves(positions) if not is_continuous(leaf))
+    if isinstance(kernel, Tempering):
+        return (1 + discrete) * len(kernel.completed(take(positions, 0)).ladder)
+    return 1 + discrete

@@ -43,13 +43,13 @@ _ADVICE = {
 }
 
 _ADVICE_BY_MESSAGE = {
-    "Indexer must have integer": (
-        "indexes with a real number. Declare an integer parameter with mj.constraints.integer, "
-        "and pass indices in `data` as integers"
-    ),
     r"<U\d|\bstr\d|has no attribute 'cat'": (
         "computes with a column of text. Pass integer codes in `data` instead, such as "
         '`column.astype("category").cat.codes`'
+    ),
+    "Indexer must have integer": (
+        "indexes with a real number. Declare an integer parameter with mj.constraints.integer, "
+        "and pass indices in `data` as integers"
     ),
     r"missing 1 required positional|takes \d positional arguments? but": (
         "may take the wrong arguments. The log density, a Conditional and log_likelihood are "

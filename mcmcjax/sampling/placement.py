@@ -29,13 +29,14 @@ class Placement:
     thread takes an equal slice of the chains, and their tuning is pooled after every block.
     """
 
-    def __init__(self, model: Model, chains: int, devices: Sequence[Any]) -> None:
+    def __init__(self, model: Model, chains: int, repeats: int, devices: Sequence[Any]) -> None:
+        """`repeats` is about how many gradients' worth of work the kernel does in place of one."""
         self.on_cpu = devices[0].platform == "cpu"
         is_default = list(devices) == jax.devices()[:1]
         mesh = None if is_default else Mesh(np.array(devices), (AXIS,))
         threads = min(
             count_cores() if is_default and self.on_cpu else 1,
-            chains * model.work // _LEAST_WORK_FOR_A_CORE,
+            chains * repeats * model.work // _LEAST_WORK_FOR_A_CORE,
             chains // _LEAST_CHAINS_FOR_A_CORE,
         )
         self.width = math.ceil(chains / max(threads, 1))
