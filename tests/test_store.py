@@ -38,7 +38,7 @@ def stop_after(monkeypatch):
         def show(self, step):
             if next(count, None) is None:
                 monkeypatch.undo()
-                signal.raise_signal(signal.SIGINT)
+                raise KeyboardInterrupt
 
         monkeypatch.setattr(Progress, "show", show)
 

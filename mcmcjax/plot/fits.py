@@ -87,7 +87,7 @@ def _density(ax: Any, draws: np.ndarray, name: str) -> None:
     low, high = np.quantile(finite, [0.001, 0.999]) if finite.size else (0, 1)
     is_discrete = high - low < 60 and (finite == finite.round()).all()
     bins = np.arange(np.floor(low) - 0.5, high + 1) if is_discrete else 60
-    ax.hist(finite, bins, (low, high), color="C0")
+    ax.hist(finite, bins, range=(low, high), color="C0")
     ax.set_ylabel(name, rotation=0, ha="right", parse_math=False, usetex=False)
     ax.set_yticks([])
 
