@@ -1,5 +1,6 @@
 """The distribution to sample, as a callable pytree on the unconstrained space."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -65,6 +66,9 @@ class Target(Density):
     data: PyTree = None
     constraints: PyTree = None
 
+    # Set by `sample`, so that its programs hold none of the arrays that the function captures.
+    copies_constants: bool = dataclasses.field(default=False, kw_only=True)
+
     derives: ClassVar[bool] = False  # whether `derive` adds anything
 
     def __post_init__(self) -> None:
@@ -77,7 +81,11 @@ class Target(Density):
 
     def __call__(self, position: PyTree) -> Array:
         params, log_jacobian = self.transform(position)
-        return _scalar(self.log_density(params, *self._data)) + log_jacobian
+
+        def evaluate() -> Array:
+            return _scalar(self.log_density(params, *self._data))
+
+        return (_on_copies(evaluate) if self.copies_constants else evaluate()) + log_jacobian
 
     @classmethod
     def of(cls, log_density: LogDensity) -> Any:
@@ -118,6 +126,12 @@ class Target(Density):
     @property
     def _data(self) -> tuple[PyTree, ...]:
         return () if self.data is None else (unpack(self.data),)
+
+
+def _on_copies(evaluate: Callable[[], Array]) -> Array:
+    program = jax.make_jaxpr(evaluate)()
+    constants = [c if isinstance(c, jax.Array) else np.array(c) for c in program.consts]
+    return jax.core.eval_jaxpr(program.jaxpr, constants)[0]
 
 
 def _scalar(value: Any) -> Array:

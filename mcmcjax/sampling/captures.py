@@ -7,6 +7,7 @@ JAX reuses a program for as long as the function is the same object. A density t
 import contextlib
 import dis
 import functools
+import gc
 import numbers
 import sys
 import sysconfig
@@ -41,12 +42,25 @@ class Captures:
     """What the user's functions in some targets and kernels read from outside, as of now."""
 
     def __init__(self, *holders: Any) -> None:
-        self._readings = {
-            _identity(f): _Reading(f, dict(_values(f, (), set())), set())
-            for holder in holders
-            for f in _functions(holder)
-        }
         self._holders = holders
+        self._readings: dict[Any, _Reading] = {}
+        self.wide_arrays: list[np.ndarray] = []  # NumPy's of 64 bits, which JAX may narrow
+        for function in _functions(holders):
+            seen: dict[int, Any] = {}
+            values = dict(_values(function, (), seen))
+            self._readings[_identity(function)] = _Reading(function, values, set())
+            self.wide_arrays += filter(_is_wide, seen.values())
+
+    def forget_other_precision(self) -> None:
+        """Make JAX take the captured arrays at its current precision.
+
+        While a program holds a NumPy array as a constant, JAX hands out that converted form, even
+        after `jax_enable_x64` has changed. Other code that uses the array then fails or is rounded.
+        """
+        for release in gc.collect, jax.clear_caches, gc.collect:
+            if not any(map(_is_held_at_other_precision, self.wide_arrays)):
+                return
+            release()
 
     def now(self) -> "Captures":
         return Captures(*self._holders)
@@ -80,6 +94,15 @@ class Captures:
 _compiled: dict[Any, _Reading] = {}
 
 
+def _is_wide(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "fiu" and value.itemsize == 8
+
+
+def _is_held_at_other_precision(array: np.ndarray) -> bool:
+    converted = jax.eval_shape(lambda: jax.numpy.asarray(array))
+    return converted.dtype != jax.dtypes.canonicalize_dtype(array.dtype)
+
+
 def _identity(function: Any) -> tuple[int, int]:
     """A bound method is a new object at each mention, but JAX takes them as equal."""
     return id(getattr(function, "__func__", function)), id(getattr(function, "__self__", None))
@@ -102,16 +125,17 @@ def _functions(holder: Any) -> Iterator[Any]:
         yield holder
 
 
-def _values(value: Any, route: Route, seen: set[int]) -> Iterator[tuple[Route, Any]]:
+def _values(value: Any, route: Route, seen: dict[int, Any]) -> Iterator[tuple[Route, Any]]:
     """A token for each value that can be reached, which changes when the value does."""
     if isinstance(value, numbers.Number | np.generic | str | bytes | set | range | None):
         yield route, repr(value)
     elif isinstance(value, np.ndarray | jax.Array):
+        seen[id(value)] = value
         yield route, _checksum(value)
     elif hasattr(type(value), "to_numpy"):
         yield route, _checksum(value.to_numpy())
     elif id(value) not in seen and len(route) < _DEEPEST:
-        seen.add(id(value))
+        seen[id(value)] = value
         parts = _parts(value)
         # Library code has no parts, and is told apart by its identity.
         is_code = isinstance(value, types.FunctionType)

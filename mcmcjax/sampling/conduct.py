@@ -61,7 +61,7 @@ def _extend(run: Run, storage: Storage | None, captures: Captures, wanted: Lengt
     captures, storage = captures.now(), storage and storage.bookmark()
     with (
         captures.compiling_afresh_if_changed(),
-        working_precision(run.chains.model.dtype),
+        working_precision(run.chains.model.dtype, captures),
         Progress(run.settings.progress) as progress,
         storage.continuing() if storage else contextlib.nullcontext(),
     ):

@@ -13,6 +13,7 @@ from mcmcjax.core.arrays import PyTree, take
 from mcmcjax.core.data import unpack
 from mcmcjax.core.kernel import Fault
 from mcmcjax.core.layout import Layout, named_leaves
+from mcmcjax.sampling.captures import Captures
 from mcmcjax.sampling.crossings import Exchange
 from mcmcjax.sampling.draws import Draws
 from mcmcjax.sampling.model import FLOAT32, FLOAT64, explaining, working_precision
@@ -213,6 +214,6 @@ def pointwise(function: Callable[..., PyTree], draws: PyTree, target: Any) -> Py
 
     leaves = jax.tree.leaves(draws)
     dtype = FLOAT32 if any(leaf.dtype == FLOAT32 for leaf in leaves) else FLOAT64
-    with working_precision(dtype), explaining("log_likelihood"):
+    with working_precision(dtype, Captures(function)), explaining("log_likelihood"):
         chains = [jax.device_get(of_chain(take(draws, c), *data)) for c in range(len(leaves[0]))]
     return jax.tree.map(lambda *values: np.stack(values), *chains)

@@ -16,6 +16,7 @@ from mcmcjax.core.arrays import PyTree, cast_floats, count_values, is_continuous
 from mcmcjax.core.layout import named_leaves
 from mcmcjax.core.precision import full_matmul_precision
 from mcmcjax.core.target import Target
+from mcmcjax.sampling.captures import Captures
 from mcmcjax.sampling.indexing import call, check_indices
 
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
@@ -84,10 +85,15 @@ def _precisions(dtype: Any) -> list[np.dtype]:
 
 
 @contextlib.contextmanager
-def working_precision(dtype: np.dtype) -> Iterator[None]:
+def working_precision(dtype: np.dtype, captures: Captures | None = None) -> Iterator[None]:
     """Work in `dtype`. Wild proposals overflow by design, so NumPy stays quiet about it."""
-    with jax.enable_x64(dtype == FLOAT64), full_matmul_precision(), np.errstate(all="ignore"):
-        yield
+    captures = captures or Captures()
+    try:
+        with jax.enable_x64(dtype == FLOAT64), full_matmul_precision(), np.errstate(all="ignore"):
+            captures.forget_other_precision()
+            yield
+    finally:
+        captures.forget_other_precision()
 
 
 @contextlib.contextmanager
@@ -118,10 +124,12 @@ class Model:
     @classmethod
     def of(cls, target: Target, position: PyTree, dtype: np.dtype) -> Self:
         # A copy, since the user may change the data in place while a fit can still be extended.
+        captures = Captures(target)
+        target = target.replace(copies_constants=True) if captures.wide_arrays else target
         target = jax.tree.map(lambda leaf: _copy(leaf, dtype), target)
         position = cast_floats(position, dtype)
         _check_integers_fit(target, dtype)
-        with working_precision(dtype), explaining("The log density"):
+        with working_precision(dtype, captures), explaining("The log density"):
             traced = call.trace(target, position).jaxpr
             check_indices(target, position, traced.jaxpr)
         size = sum(math.prod(value.shape) for value in (*traced.in_avals, *traced.consts))

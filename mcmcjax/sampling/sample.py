@@ -90,7 +90,7 @@ def sample(
     with captures.compiling_afresh_if_changed(), Progress(progress) as bar, ExitStack() as held:
         models = traceable_models(target, take(first_points.positions, 0), dtype)
         for attempt, model in enumerate(models):
-            with working_precision(model.dtype):
+            with working_precision(model.dtype, captures):
                 run = Run(model, kernel, first_points, settings)
                 if storage and attempt == 0:
                     held.enter_context(

@@ -10,6 +10,7 @@ from mcmcjax.core.arrays import Array, PyTree
 from mcmcjax.core.data import as_array, is_number_list
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.target import LogDensity, Target
+from mcmcjax.sampling.captures import Captures
 from mcmcjax.sampling.model import FLOAT32, FLOAT64, explaining, working_precision
 
 LEAST_CHAINS = 8
@@ -70,7 +71,7 @@ def _variance(density: Any, starts: np.ndarray) -> np.ndarray:
 
 def _precision(target: Target, layout: Layout, starts: np.ndarray) -> np.dtype:
     """float32, unless JAX is set to float64 or round-off would show in the acceptance."""
-    with explaining("The log density"), working_precision(FLOAT64):
+    with explaining("The log density"), working_precision(FLOAT64, Captures(target)):
         exact = np.asarray(_log_densities(target, layout, starts))
     if not np.isfinite(exact).all():
         raise ValueError(
@@ -79,7 +80,7 @@ def _precision(target: Target, layout: Layout, starts: np.ndarray) -> np.dtype:
         )
     if jax.dtypes.canonicalize_dtype(float) == FLOAT64:
         return FLOAT64
-    with working_precision(FLOAT32):
+    with working_precision(FLOAT32, Captures(target)):
         error = np.std(np.asarray(_log_densities(target, layout, starts)) - exact)
     return FLOAT32 if error < _TOLERATED_ROUND_OFF else FLOAT64
 

@@ -24,6 +24,7 @@ from mcmcjax.core.layout import Layout
 from mcmcjax.core.noise import Noise
 from mcmcjax.core.precision import platform
 from mcmcjax.core.target import Target
+from mcmcjax.sampling.captures import Captures
 from mcmcjax.sampling.model import explaining, working_precision
 from mcmcjax.scaling.ensemble import Ensemble
 
@@ -84,7 +85,10 @@ def sweep(
     def run_group(first: int) -> list[T]:
         # The last group may wrap around, which keeps every group the same shape.
         group = np.arange(first, first + size, dtype=np.uint32)
-        with explaining("The kernel or the log density"), working_precision(ensemble.dtype):
+        with (
+            explaining("The kernel or the log density"),
+            working_precision(ensemble.dtype, Captures(ensemble.target)),
+        ):
             blocks = _blocks(kernel, ensemble, step_sizes, stops, seed, group, offsets, not on_cpu)
             return [read(block) for block in blocks]
 
