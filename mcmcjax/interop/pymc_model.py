@@ -90,7 +90,7 @@ def import_model(model: Any) -> ImportedTarget:
         raise ValueError("The model has no latent variable: every distribution in it is observed.")
     axes, check_bounds = _axes(model), model.check_bounds
     # JAX needs to know every shape, and the copy is safe from later calls of `pm.set_data`.
-    model = freeze_dims_and_data(model)
+    model = _copied(model, freeze_dims_and_data)
     found = {rv.name: constraint_of(rv, model.rvs_to_transforms[rv]) for rv in model.free_RVs}
     model = _without_transforms(model, [rv for rv in model.free_RVs if found[rv.name]])
     model.check_bounds = check_bounds
@@ -115,11 +115,18 @@ def _without_transforms(model: Any, variables: list[Any]) -> Any:
     variables = [rv for rv in variables if model.rvs_to_transforms[rv] is not None]
     if not variables:
         return model
-    # PyMC refuses to copy a model that has initial values.
-    initial = {rv.name: value for rv, value in model.rvs_to_initial_values.items()}
-    model.rvs_to_initial_values.update(dict.fromkeys(model.rvs_to_initial_values))
-    copy = remove_value_transforms(model, variables)
-    copy.rvs_to_initial_values.update({copy[name]: value for name, value in initial.items()})
+    return _copied(model, lambda model: remove_value_transforms(model, variables))
+
+
+def _copied(model: Any, make_copy: Any) -> Any:
+    """PyMC refuses to copy a model that has initial values, so they are carried over apart."""
+    initial = dict(model.rvs_to_initial_values)
+    model.rvs_to_initial_values.update(dict.fromkeys(initial))
+    try:
+        copy = make_copy(model)
+    finally:
+        model.rvs_to_initial_values.update(initial)
+    copy.rvs_to_initial_values.update({copy[rv.name]: value for rv, value in initial.items()})
     return copy
 
 
