@@ -61,13 +61,13 @@ def test_a_store_opens_with_load_and_with_xarray(tmp_path):
 
 
 def funnel(x):
-    return mj.targets.Funnel(3)(x)
+    return mj.targets.Funnel(6)(x)
 
 
 CALLS = {
     "automatic": lambda **o: fit_normal(ess=4000, **o),
     "moments": lambda **o: fit_normal(keep="moments", draws=400, warmup=100, thin=2, **o),
-    "escalating": lambda **o: mj.sample(funnel, np.zeros(3), ess=400, **{"seed": 1, **o}),
+    "escalating": lambda **o: mj.sample(funnel, np.zeros(6), ess=400, **{"seed": 1, **o}),
 }
 
 
