@@ -204,9 +204,12 @@ def _on_a_grid(given, first, second):
 
 def _by_importance(log_density, guess, named, draws=20_000):
     found = scipy.optimize.minimize(lambda u: -log_density(u), guess, method="BFGS")
-    proposal = scipy.stats.multivariate_t(found.x, found.hess_inv, df=6, seed=0)
-    u = proposal.rvs(draws)
-    weights = softmax(log_density(u) - proposal.logpdf(u))
+    centre, shape = found.x, found.hess_inv
+    for count in draws // 8, draws // 8, draws:
+        proposal = scipy.stats.multivariate_t(centre, shape, df=6, seed=count)
+        u = proposal.rvs(count)
+        weights = softmax(log_density(u) - proposal.logpdf(u))
+        centre, shape = weights @ u, np.cov(u.T, aweights=weights)
     assert 1 / (weights**2).sum() > draws / 5, "the proposal is poor"
     return {name: _mixed(weights, values, 0) for name, values in named(u).items()}
 

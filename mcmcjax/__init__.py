@@ -14,6 +14,7 @@ from mcmcjax.kernels.conditional import Conditional
 from mcmcjax.kernels.enumerate import Enumerate
 from mcmcjax.kernels.gibbs import Gibbs
 from mcmcjax.kernels.halving import HalvingHMC
+from mcmcjax.kernels.harmonic import HarmonicHMC
 from mcmcjax.kernels.hmc import HMC
 from mcmcjax.kernels.independence import Independence
 from mcmcjax.kernels.mala import MALA
@@ -40,6 +41,7 @@ __all__ = [
     "Fit",
     "Gibbs",
     "HalvingHMC",
+    "HarmonicHMC",
     "Independence",
     "Info",
     "Interrupted",

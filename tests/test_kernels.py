@@ -12,7 +12,7 @@ from mcmcjax.kernels.dynamics import INTEGRATORS, Particle, energy_error
 from mcmcjax.testing import check_invariance
 
 BANANA = mj.targets.Banana(3, curvature=0.5)
-KERNELS = [mj.RandomWalk, mj.MALA, mj.Barker, mj.HMC, mj.NUTS, mj.HalvingHMC]
+KERNELS = [mj.RandomWalk, mj.MALA, mj.Barker, mj.HMC, mj.NUTS, mj.HalvingHMC, mj.HarmonicHMC]
 COVARIANCES = {
     "diagonal": [1.0, 1.8, 0.6],
     "low_rank": LowRank(np.array([1, 1.3, 0.8]), np.array([[0.6], [0.8], [0]]), np.array([1.4])),

@@ -42,11 +42,18 @@ class Particle(NamedTuple):
 def leapfrog(
     target: LogDensity, covariance: Preconditioner, step_size: Scalar, particle: Particle
 ) -> Particle:
-    """Half a kick, a drift, half a kick: reversible, volume-preserving, of second order."""
-    momentum = particle.momentum + step_size / 2 * particle.force
-    x = particle.point.x + covariance.color(step_size * momentum)
+    """Half a kick, a drift, half a kick: of second order."""
+    return kick_drift_kick(target, covariance, step_size / 2, step_size, particle)
+
+
+def kick_drift_kick(
+    target: LogDensity, covariance: Preconditioner, kick: Scalar, drift: Scalar, particle: Particle
+) -> Particle:
+    """Three shears, which are reversible and preserve volume whatever their sizes."""
+    momentum = particle.momentum + kick * particle.force
+    x = particle.point.x + covariance.color(drift * momentum)
     moved = Particle.at(particle.point.moved_to(target, x), momentum, covariance)
-    return moved._replace(momentum=momentum + step_size / 2 * moved.force)
+    return moved._replace(momentum=momentum + kick * moved.force)
 
 
 def fourth_order(

@@ -18,7 +18,7 @@ from mcmcjax.core.noise import Noise
 from mcmcjax.core.target import LogDensity
 from mcmcjax.kernels.dynamics import INTEGRATORS, Particle, conclude
 
-DEFAULT_JITTER = 0.3
+DEFAULT_JITTER = 0.25
 
 
 class HMC(EuclideanKernel):
@@ -30,7 +30,7 @@ class HMC(EuclideanKernel):
     trajectory_length: a fixed time T, in whitened units. T/σ is rounded at random to a whole
         number of steps, at least one. With neither, the warm-up learns T; untuned, it is π/2.
     jitter: each time is drawn from T·(1 ± jitter), which breaks resonance. All chains share the
-        draw. The default is 0.3 for a learned T, and 0 for a given one.
+        draw. The default is 0.25 for a learned T, and 0 for a given one.
     max_steps: the most steps that a time may come to. The warm-up sets 1,024 unless it is given.
     order: 2 for the leapfrog, or 4 for an integrator that takes three gradients a step.
     """
@@ -81,16 +81,18 @@ class HMC(EuclideanKernel):
         count = jnp.clip(count, 1, self.max_steps).astype(jnp.int32)
         return self.replace(num_steps=count, trajectory_length=None)
 
+    def integrate(self, target: LogDensity, particle: Particle) -> Particle:
+        """One step along the trajectory."""
+        return INTEGRATORS[self.order][0](target, self.covariance, self.step_size, particle)
+
     def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Info]:
-        num_steps = self.share(noise.shared_uniform()).num_steps
-        integrate, gradients = INTEGRATORS[self.order]
+        kernel = self.share(noise.shared_uniform())
+        gradients = INTEGRATORS[self.order][1]
         momentum, log_uniform = noise.normals(like=state.x)
         start = Particle.at(state, momentum, self.covariance)
-        end = jax.lax.fori_loop(
-            0, num_steps, lambda _, p: integrate(target, self.covariance, self.step_size, p), start
-        )
+        end = jax.lax.fori_loop(0, kernel.num_steps, lambda _, p: kernel.integrate(target, p), start)
         state, info = conclude(log_uniform, start, end)
-        return state, info._replace(n_steps=jnp.asarray(gradients * num_steps, jnp.int32))
+        return state, info._replace(n_steps=jnp.asarray(gradients * kernel.num_steps, jnp.int32))
 
 
 @adapter_for.register(HMC)

@@ -25,6 +25,7 @@ from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.resumable import Resumable
 from mcmcjax.driver.block import Carry, Setting, empty_rows, initial_states
+from mcmcjax.kernels.harmonic import HarmonicHMC
 from mcmcjax.kernels.hmc import HMC
 from mcmcjax.kernels.mala import MALA
 from mcmcjax.kernels.random_walk import RandomWalk
@@ -42,7 +43,7 @@ _VALUES_PER_BLOCK = {True: 1 << 20, False: 1 << 23}
 _WORK_PER_BLOCK = {True: 1 << 28, False: 1 << 34}
 # From this many numbers in the states, a second, leaner program for sampling is worth compiling.
 _LEAN_FROM = 1 << 18
-_STANDS_STILL = (HMC, MALA, RandomWalk)  # when Σ = 0
+_STANDS_STILL = (HarmonicHMC, HMC, MALA, RandomWalk)  # when Σ = 0
 
 
 class Chains(Resumable):

@@ -91,13 +91,12 @@ class Goal(Resumable):
             is_whole = self._record.length == draws
             self.stopped_by = f"{draws} draws a chain" if is_whole else self._budget
             return False
-        if draws is None and (
-            health.converged or health.lasting_problem() or self._is_hopeless(health)
-        ):
+        growth = health.growth_for_sd if health.converged and draws is None else health.growth
+        if draws is None and (growth < 1 or health.lasting_problem() or self._is_hopeless(health)):
             self.stopped_by = self.stopped_by or f"{self._record.length} draws a chain"
             return False
         # A little more than the estimate, since falling just short costs another check.
-        factor = min(1.05 * health.growth, 2) if draws is None else 4
+        factor = min(1.05 * growth, 2) if draws is None else 4
         self._next_check = min(math.ceil(self._next_check * factor), draws or 2**62)
         self._suspects = health.suspects
         self._outlook = str(health), math.ceil(self._record.length * min(health.growth, 1000))

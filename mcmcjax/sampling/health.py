@@ -17,6 +17,8 @@ RHAT_LIMIT = 1.01
 # effective draw. This share is well under the Monte Carlo error of a probability.
 TOLERATED_DIVERGENCES = 0.005
 _WATCHED = 16
+# The relative error of an sd that will do, times √ESS: three times that of a normal.
+_SD_ERROR, _MOST_ESS_FOR_SD = 2.0, 3
 _LEAST_DRAWS_FOR_MODES = 200
 
 
@@ -60,6 +62,22 @@ class Health:
     @property
     def converged(self) -> bool:
         return self.growth < 1
+
+    @property
+    def growth_for_sd(self) -> float:
+        """How many times longer a converged run should be for its standard deviations.
+
+        Ranks hide a chain's stay far out in a tail, which can inflate an sd by a fifth. A variance
+        may also be infinite, so this asks for a bounded ESS and is never a problem.
+        """
+        chosen = np.flatnonzero(self._record.is_real)
+        if self._record.length < 4 or self.ess >= _MOST_ESS_FOR_SD * self._target_ess:
+            return 0.0
+        means, sds = self._record.kept.halves(chosen)
+        squares = (sds**2 + (means - means.mean((0, 1))) ** 2).reshape(-1, len(chosen))
+        squared_error = np.nan_to_num(squares.var(0) / squares.mean(0) ** 2) / (4 * len(squares))
+        growth = squared_error.max(initial=0.0) * self._target_ess / _SD_ERROR**2
+        return min(growth, _MOST_ESS_FOR_SD * self._target_ess / self.ess)
 
     def __str__(self) -> str:
         return f"R-hat {self.rhat:.3f}, ESS {self.ess:.0f}"

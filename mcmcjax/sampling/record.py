@@ -36,6 +36,8 @@ class Record(Resumable):
         # Fails now, not after the warm-up, if `observe` cannot be traced.
         values = self._quantities(take(chains.states.position, None))
         self.layout = Layout.of(values, batch_axes=2)
+        leaves = jax.tree.leaves(values)
+        self.is_real = np.repeat(list(map(is_continuous, leaves)), [v[0, 0].size for v in leaves])
         self.chains, self.tally = chains.count, Tally.none(chains.count)
         self.kept: Draws | Moments = Moments(self.layout, chains.count)
         if keep == "draws":

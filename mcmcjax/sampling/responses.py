@@ -11,6 +11,7 @@ from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.resumable import Resumable
 from mcmcjax.kernels.automatic import AUTOMATIC_ACCEPTANCE, kernel_for
 from mcmcjax.kernels.halving import HalvingHMC
+from mcmcjax.kernels.harmonic import HarmonicHMC
 from mcmcjax.kernels.hmc import HMC
 from mcmcjax.kernels.nuts import NUTS
 from mcmcjax.kernels.tempering import Tempering
@@ -60,8 +61,9 @@ class Responses(Resumable):
         """The kernel to run now, before any tuning."""
         if self._named is not None:
             return self._named
-        kind = HalvingHMC if self.has_escalated else HMC
-        return kernel_for(self._position, kind(target_acceptance=AUTOMATIC_ACCEPTANCE))
+        if self.has_escalated:
+            return kernel_for(self._position, HalvingHMC(target_acceptance=AUTOMATIC_ACCEPTANCE))
+        return kernel_for(self._position, HarmonicHMC())
 
     def exhausted(self) -> Self:
         """A copy that makes no more changes."""

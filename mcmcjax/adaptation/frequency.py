@@ -1,0 +1,33 @@
+"""The frequency that `HarmonicHMC` integrates exactly, from how nearly normal the target is."""
+
+from typing import Any, Self
+
+from mcmcjax.adaptation.adapter import Adapter
+from mcmcjax.adaptation.covariance import Cloud
+from mcmcjax.adaptation.window import Phase, Window
+from mcmcjax.core.arrays import namespace
+
+MOST_FINE_SHARE = 0.15
+
+
+class Frequency(Adapter):
+    """ω² = 1 − 2.5·√F/d, where F is the Fisher divergence of the whitened target from a normal.
+
+    A chain far out in a heavy tail needs ω < 1 to come back, which costs more the larger d is.
+    Burn-in takes the leapfrog, which unlike ω > 0 is accepted on any long way down.
+    """
+
+    shortfall: float | Any = 0.0  # 1 − ω²
+
+    def begin(self, kernel: Any, phase: Any) -> tuple[Self, Any]:
+        xp, is_burnt_in = namespace(self, phase), phase != int(Phase.BURN_IN)
+        return self, kernel.replace(
+            frequency=is_burnt_in * xp.sqrt(1 - self.shortfall),
+            fine_share=is_burnt_in * xp.minimum(self.shortfall, MOST_FINE_SHARE),
+        )
+
+    def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
+        xp, covariance = namespace(window), kernel.covariance
+        z, force = Cloud.of(window.of_some_chains(), covariance).whitened(covariance)
+        shortfall = 2.5 * xp.sqrt(((z + force) ** 2).sum()) / z.shape[-1]
+        return self.replace(shortfall=xp.fmin(shortfall, 1.0)), kernel
