@@ -29,7 +29,7 @@ class Posterior:
     init: dict  # uninformed: the origin of the unconstrained space
     data: dict
     constraints: dict
-    reference: dict  # name -> (mean, sd)
+    reference: dict  # name -> (mean, sd), and the variance of the square where that is known
     derive: Callable = field(default=lambda params, data: {})
 
     def sample(self, **options):
@@ -47,7 +47,7 @@ class Posterior:
     def errors(self, reported):
         """The largest error of a mean, in reference sds, and that of an sd, as a share."""
         means, sds = [], []
-        for name, (mean, sd) in self.reference.items():
+        for name, (mean, sd, *_) in self.reference.items():
             means.append(np.max(np.abs(reported[name].mean((0, 1), dtype=float) - mean) / sd))
             sds.append(np.max(np.abs(reported[name].std((0, 1), dtype=float) / sd - 1)))
         return float(np.max(means)), float(np.max(sds))
@@ -71,7 +71,10 @@ def _posteriordb(name):
     for label in chains[0]:
         draws = np.concatenate([chain[label] for chain in chains])
         columns.setdefault(label.split("[")[0], []).append(draws)
-    reference = {key: (np.mean(v, axis=1), np.std(v, axis=1)) for key, v in columns.items()}
+    reference = {
+        key: (np.mean(v, axis=1), np.std(v, axis=1), np.var(np.square(v), axis=1))
+        for key, v in columns.items()
+    }
     return {key: np.array(value, float) for key, value in raw.items()}, reference
 
 

@@ -55,6 +55,8 @@ class Flat:
         self.posterior = posterior
         self._target = mj.Target(posterior.log_density, posterior.data, posterior.constraints)
         self._layout = Layout.of(self._target.unconstrain(jax.tree.map(np.asarray, posterior.init)))
+        # Under `jit` the density is traced once, however often a peer calls it.
+        self.log_density = jax.jit(lambda x: self._target(self._layout.unravel(x)))
 
     def starts(self, chains, seed):
         """Points uniform in (-2, 2). Fewer chains get the first of the same points."""
@@ -66,7 +68,7 @@ class Flat:
                 # With `draws=` a short run is warned of; here the reference is the judge.
                 warnings.simplefilter("ignore", mj.SamplingWarning)
                 fit = self.posterior.sample(
-                    starts=self._parameters(starts), seed=seed, progress=False, **options
+                    starts=self.parameters(starts), seed=seed, progress=False, **options
                 )
             gradients, seconds = fit.cost.sampling_gradients, fit.cost.sampling_seconds
             return peers.Draws(fit.draws, fit.stats.get("n_steps"), gradients, seconds)
@@ -74,9 +76,7 @@ class Flat:
         return run
 
     def peer(self, configuration, **options):
-        # Under `jit` the density is traced once, however often a peer calls it.
-        log_density = jax.jit(lambda x: self._target(self._layout.unravel(x)))
-        return configuration(log_density, **options)
+        return configuration(self.log_density, **options)
 
     def named_peer(self, sampler, posterior_name):
         """One of `PEERS`, and its number of chains."""
@@ -94,7 +94,7 @@ class Flat:
         seconds = time.perf_counter() - began
         is_flat = isinstance(draws.values, np.ndarray)  # a peer's draws are constrained for free
         with np.errstate(all="ignore"):
-            parameters = self._parameters(draws.values) if is_flat else draws.values
+            parameters = self.parameters(draws.values) if is_flat else draws.values
             reported = self.posterior.reported(parameters)
             verdict = judge(self.posterior, reported)
         return verdict | {
@@ -105,7 +105,7 @@ class Flat:
             "reported": reported,
         }
 
-    def _parameters(self, flat):
+    def parameters(self, flat):
         return self._target.constrain(self._layout.unravel(flat))
 
 

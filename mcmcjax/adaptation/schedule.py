@@ -15,7 +15,7 @@ class Stage(NamedTuple):
 
 def burn_in_steps(elapsed: int, memory: float) -> int:
     """The next window of burn-in. Short ones refit often; growing ones notice a slow drift."""
-    return math.ceil(max(5 * memory, elapsed / 5))
+    return math.ceil(max(4 * memory, elapsed / 5))
 
 
 def fixed_schedule(steps: int, memory: float) -> list[Stage]:

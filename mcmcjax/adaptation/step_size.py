@@ -11,7 +11,7 @@ from mcmcjax.core.arrays import LARGEST, SMALLEST, Array, Scalar, namespace
 from mcmcjax.core.kernel import left_support
 
 RANDOM_WALK_ACCEPTANCE = 0.234
-BURN_IN_GAIN, HIGHEST_BURN_IN_AIM = 1.5, 0.8
+BURN_IN_GAIN, HIGHEST_BURN_IN_AIM = 1.5, 0.65
 
 
 def robbins_monro(step_size: Scalar, excess_acceptance: Scalar, gain: Scalar) -> Array:
@@ -28,6 +28,7 @@ class StepSize(Adapter):
     factors: PerChain
     trusted: PerChain
     own_gain: float | Any = 0.0
+    own_aim: float | Any = 0.0
     pooled_gain: float | Any = 0.0
     age: float | Any = 1.0
     decay: float | Any = 1.0
@@ -52,6 +53,7 @@ class StepSize(Adapter):
         adapter = self.replace(
             factors=PerChain(xp.where(burning_in, factors / typical, 1.0)),
             own_gain=BURN_IN_GAIN * burning_in,
+            own_aim=xp.minimum(_aim(kernel), HIGHEST_BURN_IN_AIM),
             pooled_gain=pooling / slope,
             age=2 + 16 / len(factors),
             # A gain of 1/n averages best; a slower decay catches up after a refit.
@@ -68,8 +70,7 @@ class StepSize(Adapter):
 
     def update(self, kernel: Any, infos: Any) -> tuple[Self, Any]:
         rate, aim = infos.acceptance_rate, _aim(kernel)
-        own_excess = rate - jnp.minimum(aim, HIGHEST_BURN_IN_AIM)
-        factors = PerChain(robbins_monro(self.factors.values, own_excess, self.own_gain))
+        factors = PerChain(robbins_monro(self.factors.values, rate - self.own_aim, self.own_gain))
         trusted = self.trusted.values
         excess = (trusted * self.telling(infos) * (rate - aim)).sum() / jnp.maximum(
             trusted.sum(), 1

@@ -20,7 +20,7 @@ from mcmcjax.core.arrays import SMALLEST, Array, namespace, when
 from mcmcjax.core.kernel import left_support
 
 QUARTER_PERIOD = math.pi / 2
-MAX_STEPS, MAX_BURN_IN_STEPS = 1024, 8
+MAX_STEPS = 1024
 _OPTIMISER = optax.adam(learning_rate=0.5, b1=0.0, b2=0.9)
 
 
@@ -28,19 +28,22 @@ class TrajectoryLength(Adapter):
     """Tunes `kernel.trajectory_length` after each window."""
 
     optimiser_state: Any
+    most_burn_in_steps: float | Any
     log_stretch: float | Any = 0.0
     boundary_cut: float | Any = 1.0
     length: float | Any = QUARTER_PERIOD
     log_change: float | Any = 0.0
 
     @classmethod
-    def start(cls) -> Self:
+    def start(cls, dimension: int) -> Self:
         shapes = jax.eval_shape(_OPTIMISER.init, 0.0)
-        return cls(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes))
+        state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+        # Until the covariance fits, long trajectories gain less than frequent refits do.
+        return cls(state, max(4.0, 1.5 * dimension**0.25))
 
     def begin(self, kernel: Any, phase: Any) -> tuple[Self, Any]:
         xp = namespace(self, kernel, phase)
-        most_steps = xp.where(phase == int(Phase.BURN_IN), MAX_BURN_IN_STEPS, MAX_STEPS)
+        most_steps = xp.where(phase == int(Phase.BURN_IN), self.most_burn_in_steps, MAX_STEPS)
         length = xp.minimum(self.length, most_steps * kernel.step_size)
         return self, kernel.replace(trajectory_length=length)
 

@@ -90,7 +90,9 @@ class HMC(EuclideanKernel):
         gradients = INTEGRATORS[self.order][1]
         momentum, log_uniform = noise.normals(like=state.x)
         start = Particle.at(state, momentum, self.covariance)
-        end = jax.lax.fori_loop(0, kernel.num_steps, lambda _, p: kernel.integrate(target, p), start)
+        end = jax.lax.fori_loop(
+            0, kernel.num_steps, lambda _, p: kernel.integrate(target, p), start
+        )
         state, info = conclude(log_uniform, start, end)
         return state, info._replace(n_steps=jnp.asarray(gradients * kernel.num_steps, jnp.int32))
 
@@ -104,5 +106,5 @@ def hmc_adapter(
         return euclidean_adapter(kernel, states)
     adapter, completed = euclidean_adapter(kernel, states, step_size)
     if kernel.trajectory_length is None:
-        adapter = Combined((*adapter.parts, TrajectoryLength.start()))
+        adapter = Combined((*adapter.parts, TrajectoryLength.start(states.x.shape[-1])))
     return adapter, completed.replace(max_steps=kernel.max_steps or MAX_STEPS)

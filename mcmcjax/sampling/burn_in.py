@@ -48,8 +48,11 @@ class BurnIn(Resumable):
         lost = shortfall > 0
 
         dimension = self._chains.dimension
-        noise = (dimension / 2) ** 0.5 * max(0.5, 2 / np.sum(~lost) ** 0.5)
-        if not (abs(climb[~lost].mean()) < noise and climb[~lost].max() < typical_drop(dimension)):
+        # Among many chains, some arrive in every window, and the rest need not wait for them.
+        is_arriving = ~lost & ~(climb < typical_drop(dimension))
+        steady = ~lost & ~is_arriving
+        noise = (dimension / 2) ** 0.5 * max(0.5, 2 / np.sum(steady) ** 0.5)
+        if is_arriving.sum() > 0.05 * steady.sum() or not abs(climb[steady].mean()) < noise:
             return False
         self._steady_since = self._steady_since or self.elapsed
 
@@ -57,8 +60,8 @@ class BurnIn(Resumable):
         out_of_time = self.elapsed > 3 * self._steady_since + 30 * self._chains.memory
         stalled = lost & ((climb < 0.02 * shortfall) | out_of_time)
         if stalled.any():
-            self._move(stalled, ~lost)
-        return not lost.any()
+            self._move(stalled, steady)
+        return not lost.any() and is_arriving.mean() < 0.002
 
     def _move(self, stalled: np.ndarray, good: np.ndarray) -> None:
         source = np.arange(len(good))
