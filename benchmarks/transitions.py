@@ -15,7 +15,6 @@ import statistics
 import time
 import warnings
 
-import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,11 +29,11 @@ from benchmarks.worker import in_fresh_process
 KERNELS = {"RandomWalk": mj.RandomWalk(), "MALA": mj.MALA(), "HMC": mj.HMC(num_steps=5)}
 # name -> (chains, dimension, leaves, transitions)
 BATCHES = {
-    "4096 × 10": (4096, 10, 1, 1000),
-    "1024 × 100": (1024, 100, 1, 500),
-    "256 × 1000": (256, 1000, 1, 250),
+    "4096 × 10": (4096, 10, 1, 500),
+    "1024 × 100": (1024, 100, 1, 250),
+    "256 × 1000": (256, 1000, 1, 125),
 }
-CORNERS = {"1 × 10": (1, 10, 1, 20_000), "64 × 50 leaves of 2": (64, 100, 50, 1000)}
+CORNERS = {"1 × 10": (1, 10, 1, 20_000), "64 × 50 leaves of 2": (64, 100, 50, 500)}
 SHAPES = BATCHES | CORNERS
 RATE = Measure("rate", "Transitions a second", max)
 
@@ -58,6 +57,8 @@ def through_run(kernel, starts, steps):
 
 
 def by_blackjax(kernel, starts, steps, layout):
+    import blackjax  # which starts JAX's backend
+
     size = sum(leaf[0].size for leaf in jax.tree.leaves(starts))
     chains, step_size = len(jax.tree.leaves(starts)[0]), kernel.optimum(size)[0]
     if isinstance(kernel, mj.RandomWalk):

@@ -46,6 +46,10 @@ class Adapter(Module):
         """Whether the last refit changed little: on a log scale, `tolerance` times the usual."""
         return True
 
+    def is_ideal(self) -> Any:
+        """Whether the last window went so well that more tuning has nothing to gain."""
+        return False
+
 
 class Combined(Adapter):
     """Several adapters, applied in order."""
@@ -71,6 +75,9 @@ class Combined(Adapter):
 
     def settled(self, tolerance: float) -> Any:
         return all(part.settled(tolerance) for part in self.parts)
+
+    def is_ideal(self) -> Any:
+        return any(part.is_ideal() for part in self.parts)
 
     def _each(self, kernel: Any, rule: Callable[..., tuple[Adapter, Any]]) -> tuple[Self, Any]:
         parts = []

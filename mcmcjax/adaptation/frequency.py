@@ -2,10 +2,12 @@
 
 from typing import Any, Self
 
+import numpy as np
+
 from mcmcjax.adaptation.adapter import Adapter
 from mcmcjax.adaptation.covariance import Cloud
 from mcmcjax.adaptation.window import Phase, Window
-from mcmcjax.core.arrays import namespace
+from mcmcjax.core.arrays import namespace, take
 
 MOST_FINE_SHARE = 0.15
 
@@ -18,6 +20,7 @@ class Frequency(Adapter):
     """
 
     shortfall: float | Any = 0.0  # 1 − ω²
+    moves_per_gradient: float | Any = 0.0
 
     def begin(self, kernel: Any, phase: Any) -> tuple[Self, Any]:
         xp, is_burnt_in = namespace(self, phase), phase != int(Phase.BURN_IN)
@@ -30,4 +33,10 @@ class Frequency(Adapter):
         xp, covariance = namespace(window), kernel.covariance
         z, force = Cloud.of(window.of_some_chains(), covariance).whitened(covariance)
         shortfall = 2.5 * xp.sqrt(((z + force) ** 2).sum()) / z.shape[-1]
-        return self.replace(shortfall=xp.fmin(shortfall, 1.0)), kernel
+        # The second half of the window, by when the step size has caught up.
+        late = take(window.infos, np.s_[len(window.weights) // 2 :])
+        moves = late.acceptance_rate.mean() / xp.maximum(late.n_steps.mean(), 1)
+        return self.replace(shortfall=xp.fmin(shortfall, 1.0), moves_per_gradient=moves), kernel
+
+    def is_ideal(self) -> Any:
+        return self.moves_per_gradient > 0.8

@@ -70,6 +70,13 @@ def when(condition: Any, compute: Callable[[], T], otherwise: T) -> T:
     return jax.lax.cond(condition, lambda: like(compute(), otherwise), lambda: otherwise)
 
 
+def repeat(count: Any, body: Callable[[Any, T], T], value: T) -> T:
+    """`fori_loop`, with no loop around a single pass."""
+    if isinstance(count, int) and count == 1:
+        return body(0, value)
+    return jax.lax.fori_loop(0, count, body, value)
+
+
 def like(tree: T, model: T) -> T:
     """The tree with the dtypes of `model`, as loops and branches need."""
     return jax.tree.map(

@@ -131,8 +131,9 @@ def fault_of(state: Any) -> Array:
     gradients = jax.tree.leaves(getattr(state, "gradient", None))
     xp, fault = namespace(state), np.int8(Fault.NONE)
     for gradient in gradients:
-        finite = xp.isfinite(gradient).all(tuple(range(log_density.ndim, gradient.ndim)))
-        fault = xp.where(finite, fault, np.int8(Fault.NAN_GRADIENT))
+        # XLA sums floats several times faster than it reduces booleans. The factor bars overflow.
+        total = (gradient * 2.0**-40).sum(tuple(range(log_density.ndim, gradient.ndim)))
+        fault = xp.where(xp.isfinite(total), fault, np.int8(Fault.NAN_GRADIENT))
     fault = xp.where(log_density == -np.inf, np.int8(Fault.BOUNDARY), fault)
     fault = xp.where(log_density == np.inf, np.int8(Fault.INFINITE_DENSITY), fault)
     return xp.where(xp.isnan(log_density), np.int8(Fault.NAN_DENSITY), fault)

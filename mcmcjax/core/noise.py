@@ -6,6 +6,7 @@ written out here because one straight-line hash compiles in a fraction of the ti
 a key for each chain does, and compiling is most of a small run.
 """
 
+import math
 import numbers
 from typing import Any, NamedTuple, Self
 
@@ -40,6 +41,37 @@ def threefry(seed: Array, high: Array, low: Array) -> tuple[Array, Array]:
     return a, b
 
 
+def box_muller(high: Array, low: Array) -> Array:
+    """Two independent normals from two random words, as the parts of one complex number.
+
+    They have the resolution of float32 and reach out to 6.6. As one number they leave one loop.
+    """
+    uniform = ((high >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31
+    radius = jnp.sqrt(-2 * jnp.log(uniform))
+    angle = ((low >> 9).astype(jnp.int32).astype(jnp.float32) + 0.5 - 2**22) * (math.pi / 2**23)
+    # Within ±π/2 Taylor's series is exact to float32, in half the time of the general routines.
+    cosine = sinc = jnp.ones_like(angle)
+    for power in range(12, 0, -2):
+        cosine = 1 - angle**2 * cosine * (1 / (power * (power - 1)))
+        sinc = 1 - angle**2 * sinc * (1 / (power * (power + 1)))
+    return lax.complex(jnp.where(low & 1, radius, -radius) * cosine, radius * angle * sinc)
+
+
+@jax.custom_batching.custom_vmap
+def _normal_pairs(seed: Array, high: Array, low: Array) -> Array:
+    return _once(box_muller(*threefry(seed, high, low)))
+
+
+@_normal_pairs.def_vmap
+def _for_all_chains(size: int, batched: list[bool], *arguments: Array) -> tuple[Array, bool]:
+    """One flat loop, since a short last axis would leave the processor's vector units idle."""
+    if batched == [False, False, True]:
+        seed, high, low = arguments
+        return _normal_pairs(seed, high, _once(low.ravel())).reshape(low.shape), True
+    axes = [0 if is_batched else None for is_batched in batched]
+    return jax.vmap(_normal_pairs.fun, axes)(*arguments), True
+
+
 def seed_of(key: Array) -> Array:
     """The two words of a JAX key, typed or raw."""
     if isinstance(key, numbers.Number | None):
@@ -69,23 +101,23 @@ class Noise(NamedTuple):
 
     def uniforms(self, count: int, dtype: Any) -> Array:
         """`count` numbers in the open interval (0, 1), symmetric about one half."""
-        return _once(self._uniforms(count, dtype))
-
-    def _uniforms(self, count: int, dtype: Any) -> Array:
-        counters = self.chain * np.uint32(count) + lax.iota(np.uint32, count)
-        high, low = threefry(self.seed, self.transition, counters)
+        high, low = threefry(self.seed, self.transition, self._counters(count))
         if dtype == jnp.float64:
-            return ((high.astype(jnp.uint64) << 20 | low >> 12).astype(dtype) + 0.5) * 2.0**-52
-        return ((high >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
+            bits = high.astype(jnp.uint64) << 20 | low >> 12
+            return _once((bits.astype(dtype) + 0.5) * 2.0**-52)
+        return _once(((high >> 9).astype(jnp.float32) + 0.5) * 2.0**-23)
 
     def normals(self, like: Array) -> tuple[Array, Array]:
         """Standard normals shaped like a vector, and the log of a uniform for the accept test."""
-        z = self.drawn
-        if z is None:
-            centred = 2 * self._uniforms(like.size + EXTRA_NORMALS, like.dtype) - 1
-            z = _once((2**0.5 * lax.erf_inv(centred)).astype(like.dtype))
         # Half the squared length of two normals is exponential, which saves a second hash.
-        return z[:-2], -(z[-2] ** 2 + z[-1] ** 2) / 2
+        if self.drawn is not None:
+            return self.drawn[:-2], -(self.drawn[-2] ** 2 + self.drawn[-1] ** 2) / 2
+        pairs = _normal_pairs(self.seed, self.transition, self._counters((like.size + 3) // 2))
+        z = jnp.concatenate([pairs[1:].real, pairs[1:].imag])[: like.size].astype(like.dtype)
+        return z, -(pairs[0].real ** 2 + pairs[0].imag ** 2).astype(like.dtype) / 2
+
+    def _counters(self, count: int) -> Array:
+        return self.chain * np.uint32(count) + lax.iota(np.uint32, count)
 
     def shared_uniform(self) -> Array:
         """A number in [0, 1) common to all chains, evenly spread over successive transitions."""

@@ -2,8 +2,12 @@
 
 import functools
 import statistics
+from collections.abc import Iterator
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+_DIRECT_LAGS = (16, 32, 64)
 
 
 def split(series: np.ndarray) -> np.ndarray:
@@ -16,19 +20,24 @@ def split(series: np.ndarray) -> np.ndarray:
 
 def rhat(series: np.ndarray) -> np.ndarray:
     """The potential scale reduction of Gelman and Rubin."""
-    between, within = series.mean(-1).var(-1, ddof=1), series.var(-1, ddof=1).mean(-1)
-    return np.sqrt(between / within + 1 - 1 / series.shape[-1])
+    means, variances = _means_and_variances(series)
+    return np.sqrt(means.var(-1, ddof=1) / variances.mean(-1) + 1 - 1 / series.shape[-1])
+
+
+def _means_and_variances(series: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    means = series.mean(-1)
+    centred = series - means[..., None]
+    return means, np.vecdot(centred, centred) / max(series.shape[-1] - 1, 1)
 
 
 def nested_rhat(series: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """√(1 + variance between superchains / variance within them), for labels 0, 1, 2, ..."""
     sizes = np.bincount(labels)
     average = (labels[:, None] == np.arange(len(sizes))) / sizes
-    chain_means = series.mean(-1)
+    chain_means, variances = _means_and_variances(series)
     means = chain_means @ average
     spread = (chain_means - means[..., labels]) ** 2 @ average * sizes / np.maximum(sizes - 1, 1)
-    within_chains = series.var(-1, ddof=1) @ average if series.shape[-1] > 1 else 0.0
-    return np.sqrt(1 + means.var(-1, ddof=1) / (spread + within_chains).mean(-1))
+    return np.sqrt(1 + means.var(-1, ddof=1) / (spread + variances @ average).mean(-1))
 
 
 def autocovariance(series: np.ndarray) -> np.ndarray:
@@ -43,16 +52,19 @@ def autocovariance(series: np.ndarray) -> np.ndarray:
 def ess(series: np.ndarray) -> np.ndarray:
     """The effective sample size, by Geyer's initial monotone sequence."""
     chains, draws = series.shape[-2:]
-    covariance = autocovariance(series)
-    within = covariance[..., :1]
-    total = within + series.mean(-1).var(-1, ddof=1, keepdims=True)
-    rho = 1 - (within * draws / (draws - 1) - covariance) / total
-    rho[..., 0] = 1
-
-    count = max((draws - 1) // 2, 1)
-    even = rho[..., : 2 * count : 2]
-    pairs = even + rho[..., 1 : 2 * count : 2]
-    kept = np.logical_and.accumulate(pairs > 0, axis=-1)
+    means = series.mean(-1)
+    between = means.var(-1, ddof=1, keepdims=True)
+    for covariance in _ever_more_lags(series, means):
+        within = covariance[..., :1]
+        total = within + between
+        rho = 1 - (within * draws / (draws - 1) - covariance) / total
+        rho[..., 0] = 1
+        count = max(min(draws - 1, rho.shape[-1]) // 2, 1)
+        even = rho[..., : 2 * count : 2]
+        pairs = even + rho[..., 1 : 2 * count : 2]
+        kept = np.logical_and.accumulate(pairs > 0, axis=-1)
+        if not kept[..., -1].any():
+            break
     kept[..., -1] = False
     # Adding the next even lag steadies the estimate for antithetic chains.
     next_even, next_pair = (
@@ -62,6 +74,24 @@ def ess(series: np.ndarray) -> np.ndarray:
     time += np.where(next_pair >= 0, next_even, np.maximum(next_even, 0))
     size = chains * draws
     return np.where(total[..., 0] > 0, size / np.maximum(time, 1 / np.log10(size)), np.nan)
+
+
+def _ever_more_lags(series: np.ndarray, means: np.ndarray) -> Iterator[np.ndarray]:
+    """The autocovariance at the first lags, and at last at all. Most chains need only a few."""
+    *batch, chains, draws = series.shape
+    if draws > _DIRECT_LAGS[0]:
+        # With zeros between the chains, one product of long vectors serves them all.
+        gap = min(_DIRECT_LAGS[-1], draws)
+        padded = np.zeros((*batch, chains + 1, draws + gap))
+        np.subtract(series, means[..., None], out=padded[..., :-1, :draws])
+        flat = padded.reshape(*batch, -1)
+        shifted = sliding_window_view(flat, flat.shape[-1] - gap, axis=-1)
+        products = np.empty((*batch, 0))
+        for lags in (lags for lags in _DIRECT_LAGS if lags < draws):
+            more = np.vecdot(shifted[..., :1, :], shifted[..., products.shape[-1] : lags, :])
+            products = np.concatenate([products, more], -1)
+            yield products / (chains * draws)
+    yield autocovariance(series)
 
 
 def ess_between_chains(series: np.ndarray) -> np.ndarray:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from mcmcjax.core.data import as_array
+from mcmcjax.core.machine import map_over_cores
 from mcmcjax.diagnostics import estimators
 
 MIN_DRAWS = 4
@@ -159,7 +159,5 @@ def each_quantity(
         with np.errstate(all="ignore"):
             return np.asarray(statistic(Quantities(series, short_chains)))
 
-    # NumPy releases the interpreter's lock while it sorts and transforms.
-    with ThreadPoolExecutor(4) as pool:
-        values = np.concatenate(list(pool.map(of_batch, range(0, columns.shape[2], width))), -1)
+    values = np.concatenate(map_over_cores(of_batch, range(0, columns.shape[2], width)), -1)
     return values.reshape((*values.shape[:-1], *shape))[()]

@@ -1,6 +1,5 @@
 """One block of transitions: the single program behind every stage of a run."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +12,7 @@ from mcmcjax.core.euclidean import Point
 from mcmcjax.core.kernel import Info, Kernel, State
 from mcmcjax.core.noise import Noise
 from mcmcjax.core.target import Target
+from mcmcjax.driver.compiling import compiled
 from mcmcjax.driver.spread import AXIS, Spread
 
 
@@ -69,7 +69,7 @@ def empty_rows(
     return jax.tree.map(lambda v: zeros((capacity, *v.shape), v.dtype), row)
 
 
-@functools.partial(jax.jit, static_argnames="lean")
+@compiled("lean")
 def block(
     setting: Setting,
     carry: Carry,

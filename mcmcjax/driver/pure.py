@@ -23,14 +23,17 @@ from mcmcjax.core.arrays import (
     when,
 )
 from mcmcjax.core.data import as_array, is_number_list
-from mcmcjax.core.euclidean import Point
-from mcmcjax.core.kernel import Kernel, State, check_kernel, statistics
+from mcmcjax.core.kernel import Kernel, check_kernel, statistics
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.noise import seed_of
 from mcmcjax.core.precision import full_matmul_precision
 from mcmcjax.core.target import LogDensity, Target
-from mcmcjax.driver.block import Carry, Setting, block, empty_rows, initial_states, transition
+from mcmcjax.driver.block import Carry, Setting, block, empty_rows, initial_states
+from mcmcjax.driver.compiling import compiled
 from mcmcjax.driver.spread import Spread
+
+# A block holds about this many values of each chain, and at most this many of all.
+_RUN_LENGTH, _VALUES_PER_BLOCK = 512, 1 << 19
 
 
 def warmup(
@@ -80,19 +83,36 @@ def _are_float64_on_host(states: Any) -> bool:
     return any(isinstance(leaf, np.ndarray) and leaf.dtype == np.float64 for leaf in leaves)
 
 
-@functools.partial(jax.jit, static_argnames="steps")
+@compiled("steps")
 def _run(seed: Array, kernel: Kernel, target: Target, states: Any, steps: int) -> Any:
-    def body(carry: Carry, _: None) -> tuple[Carry, Any]:
-        carry, infos = transition(Setting(seed, target), carry)
-        return carry, (_visited(carry.states), statistics(carry.states, infos))
+    """Blocks that fit in the cache are turned to (chain, draw, ...) and written down once."""
+    setting, start = Setting(seed, target), Carry(kernel, Adapter(), states, jnp.uint32(0))
+    values = max(count_values(states.position), 1)
+    capacity = min(steps, _VALUES_PER_BLOCK // values, _RUN_LENGTH * count_chains(states) // values)
+    capacity = max(capacity, 1)
+    rows = empty_rows(setting, start, capacity, jnp.zeros, None, lean=True)
 
-    start = Carry(kernel, Adapter(), states, jnp.uint32(0))
-    end, (visited, stats) = jax.lax.scan(body, start, length=steps)
-    draws, stats = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), (visited.position, stats))
-    return end.states, draws, stats
+    def by_chain(rows: tuple[Any, Any]) -> Any:
+        return jax.tree.map(lambda v: v.swapaxes(0, 1), (rows[0].position, statistics(*rows)))
+
+    def body(index: Array, loop: tuple[Any, ...]) -> tuple[Any, ...]:
+        carry, rows, record = loop
+        # Only the first block is short, and the next one overwrites its spare rows.
+        done, length = carry.clock, (steps - 1 - carry.clock) % capacity + 1
+        carry, rows = block(setting, carry, rows, length, lean=True)
+        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=done, axis=1)
+        return carry, rows, jax.tree.map(write, record, by_chain(rows))
+
+    record = jax.tree.map(
+        lambda v: jnp.empty((len(v), steps, *v.shape[2:]), v.dtype), by_chain(rows)
+    )
+    if not steps:
+        return states, *record
+    end, _, record = jax.lax.fori_loop(0, -(-steps // capacity), body, (start, rows, record))
+    return end.states, *record
 
 
-@functools.partial(jax.jit, static_argnames="steps")
+@compiled("steps")
 def _warmup(seed: Array, kernel: Kernel, target: Target, starts: PyTree, steps: int) -> Any:
     setting, states = Setting(seed, target), initial_states(kernel, target, starts, Spread())
     dtype = jnp.result_type(1.0, *filter(is_continuous, jax.tree.leaves(states.position)))
@@ -117,11 +137,6 @@ def _warmup(seed: Array, kernel: Kernel, target: Target, starts: PyTree, steps: 
 
     end, _ = jax.lax.scan(stage, Carry(kernel, adapter, states, jnp.uint32(0)), (phases, lengths))
     return end.kernel, end.states
-
-
-def _visited(states: Any) -> Any:
-    """What to stack of the states. A flat position is split into its leaves once, at the end."""
-    return states if isinstance(states, Point) else State(states.position, None)  # type: ignore[arg-type]
 
 
 def _begin(carry: Carry, phase: Array) -> Carry:

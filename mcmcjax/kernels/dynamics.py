@@ -1,12 +1,11 @@
 """Hamiltonian dynamics in the whitened space, shared by the kernels that follow trajectories."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mcmcjax.core.arrays import Array, Scalar
+from mcmcjax.core.arrays import Array, Scalar, repeat
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.kernel import Fault, Info, fault_of, metropolis
 from mcmcjax.core.preconditioner import Preconditioner
@@ -30,6 +29,9 @@ class Particle(NamedTuple):
         gradient = jnp.where(defined, point.gradient, 0.0)
         return cls(point, momentum, covariance.pull(gradient))
 
+    def kicked(self, time: Scalar) -> Self:
+        return self._replace(momentum=self.momentum + time * self.force)
+
     @property
     def kinetic_energy(self) -> Array:
         return (self.momentum**2).sum() / 2
@@ -39,33 +41,44 @@ class Particle(NamedTuple):
         return self.kinetic_energy - self.point.log_density
 
 
+def kicks_and_drifts(
+    target: LogDensity,
+    covariance: Preconditioner,
+    kick: Scalar,
+    drift: Scalar,
+    particle: Particle,
+    steps: Any,
+) -> Particle:
+    """Kick, drift, kick, `steps` times. Shears of any size are reversible and preserve volume."""
+
+    def drift_and_kick(step: Any, before: Particle) -> Particle:
+        x = before.point.x + covariance.color(drift * before.momentum)
+        moved = Particle.at(before.point.moved_to(target, x), before.momentum, covariance)
+        # The next step's first kick is given along with this one's last.
+        return moved.kicked(jnp.where(step < steps - 1, 2 * kick, kick))
+
+    return repeat(steps, drift_and_kick, particle.kicked(kick))
+
+
 def leapfrog(
-    target: LogDensity, covariance: Preconditioner, step_size: Scalar, particle: Particle
+    target: LogDensity, covariance: Preconditioner, size: Scalar, particle: Particle, steps: Any = 1
 ) -> Particle:
     """Half a kick, a drift, half a kick: of second order."""
-    return kick_drift_kick(target, covariance, step_size / 2, step_size, particle)
-
-
-def kick_drift_kick(
-    target: LogDensity, covariance: Preconditioner, kick: Scalar, drift: Scalar, particle: Particle
-) -> Particle:
-    """Three shears, which are reversible and preserve volume whatever their sizes."""
-    momentum = particle.momentum + kick * particle.force
-    x = particle.point.x + covariance.color(drift * momentum)
-    moved = Particle.at(particle.point.moved_to(target, x), momentum, covariance)
-    return moved._replace(momentum=momentum + kick * moved.force)
+    return kicks_and_drifts(target, covariance, size / 2, size, particle, steps)
 
 
 def fourth_order(
-    target: LogDensity, covariance: Preconditioner, step_size: Scalar, particle: Particle
+    target: LogDensity, covariance: Preconditioner, size: Scalar, particle: Particle, steps: Any = 1
 ) -> Particle:
     """Three leapfrog steps, the middle one backwards, so that errors cancel (Yoshida 1990)."""
     outer = 1 / (2 - 2 ** (1 / 3))
-    sizes = step_size * jnp.array([outer, 1 - 2 * outer, outer], particle.momentum.dtype)
-    return jax.lax.fori_loop(0, 3, lambda i, p: leapfrog(target, covariance, sizes[i], p), particle)
+    shares = jnp.array([outer, 1 - 2 * outer, outer], particle.momentum.dtype)
+    return repeat(
+        3 * steps, lambda i, p: leapfrog(target, covariance, size * shares[i % 3], p), particle
+    )
 
 
-# By order: one step, and how many gradients it takes.
+# By order: the integrator, and how many gradients a step takes.
 INTEGRATORS = {2: (leapfrog, 1), 4: (fourth_order, 3)}
 
 

@@ -12,7 +12,7 @@ from mcmcjax.core.arrays import Array
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.kernel import Info
 from mcmcjax.core.target import LogDensity
-from mcmcjax.kernels.dynamics import Particle, kick_drift_kick
+from mcmcjax.kernels.dynamics import Particle, kicks_and_drifts
 from mcmcjax.kernels.hmc import HMC, hmc_adapter
 
 _LARGEST_ANGLE = 2.2  # the kick grows without bound towards π
@@ -61,7 +61,7 @@ class HarmonicHMC(HMC):
         angle = jnp.clip(self.frequency * self.step_size, 1e-4, _LARGEST_ANGLE)
         kick = self.step_size * jnp.tan(angle / 2) / angle
         drift = self.step_size * jnp.sin(angle) / angle
-        return kick_drift_kick(target, self.covariance, kick, drift, particle)
+        return kicks_and_drifts(target, self.covariance, kick, drift, particle, self.num_steps)
 
 
 class _SingleStepSize(TrajectoryStepSize):

@@ -3,7 +3,6 @@
 import math
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 
 from mcmcjax.adaptation import adapter_for, euclidean_adapter
@@ -82,18 +81,16 @@ class HMC(EuclideanKernel):
         return self.replace(num_steps=count, trajectory_length=None)
 
     def integrate(self, target: LogDensity, particle: Particle) -> Particle:
-        """One step along the trajectory."""
-        return INTEGRATORS[self.order][0](target, self.covariance, self.step_size, particle)
+        """The end of the trajectory."""
+        integrator, _ = INTEGRATORS[self.order]
+        return integrator(target, self.covariance, self.step_size, particle, self.num_steps)
 
     def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Info]:
         kernel = self.share(noise.shared_uniform())
         gradients = INTEGRATORS[self.order][1]
         momentum, log_uniform = noise.normals(like=state.x)
         start = Particle.at(state, momentum, self.covariance)
-        end = jax.lax.fori_loop(
-            0, kernel.num_steps, lambda _, p: kernel.integrate(target, p), start
-        )
-        state, info = conclude(log_uniform, start, end)
+        state, info = conclude(log_uniform, start, kernel.integrate(target, start))
         return state, info._replace(n_steps=jnp.asarray(gradients * kernel.num_steps, jnp.int32))
 
 

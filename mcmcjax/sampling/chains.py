@@ -23,6 +23,7 @@ from mcmcjax.core.arrays import (
 from mcmcjax.core.euclidean import EuclideanKernel, Point, continuous_layout
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.layout import Layout
+from mcmcjax.core.machine import one_blas_thread
 from mcmcjax.core.resumable import Resumable
 from mcmcjax.driver.block import Carry, Setting, empty_rows, initial_states
 from mcmcjax.kernels.harmonic import HarmonicHMC
@@ -31,12 +32,11 @@ from mcmcjax.kernels.mala import MALA
 from mcmcjax.kernels.random_walk import RandomWalk
 from mcmcjax.kernels.tempering import Tempering
 from mcmcjax.sampling import host_noise
-from mcmcjax.sampling.machine import one_blas_thread
 from mcmcjax.sampling.model import Model
 from mcmcjax.sampling.placement import Launch, Placement
 from mcmcjax.sampling.stretch import Stretch
 
-_MOST_ROWS = 64
+_USUAL_ROWS, _MOST_ROWS = 64, 512
 # By whether it runs on a CPU: the numbers that a block may record, and those that it may compute,
 # which take well under a second, so that Ctrl-C and checkpoints need not wait.
 _VALUES_PER_BLOCK = {True: 1 << 20, False: 1 << 23}
@@ -192,7 +192,8 @@ class Chains(Resumable):
     @property
     def _capacity(self) -> int:
         rows = _VALUES_PER_BLOCK[self._placement.on_cpu] // count_values(self.states)
-        return int(np.clip(rows, 1, _MOST_ROWS))
+        # Small states get more rows, to outlast the host's fixed cost of a block.
+        return int(max(np.clip(rows, 1, _USUAL_ROWS), min(rows // 16, _MOST_ROWS)))
 
     def _launch(self, carry: Carry, steps: int) -> Launch:
         shares = self._shares(carry, steps)

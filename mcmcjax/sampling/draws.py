@@ -9,6 +9,7 @@ from mcmcjax.core.arrays import PyTree, take
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.resumable import Resumable
 from mcmcjax.diagnostics.quantities import Quantities, each_quantity
+from mcmcjax.sampling.moments import Moments
 
 SHORT_CHAIN = 100
 
@@ -46,7 +47,8 @@ class Draws(Resumable):
         def grown(buffer: np.ndarray) -> np.ndarray:
             if buffer.shape[1] >= length:
                 return buffer
-            larger = np.empty((len(buffer), length, *buffer.shape[2:]), buffer.dtype)
+            # Draws come row by row, so that is their order in memory.
+            larger = np.empty((length, len(buffer), *buffer.shape[2:]), buffer.dtype).swapaxes(0, 1)
             larger[:, : self.length] = buffer[:, : self.length]
             return larger
 
@@ -85,6 +87,9 @@ class Draws(Resumable):
         columns = self._chosen(slice(None) if every else chosen)
         return self._each(lambda batch: _convergence(batch, superchains), columns, superchains)
 
+    def clipped_moments(self) -> Moments:
+        return Moments.of_clipped(self._layout, self._chosen(slice(None)).swapaxes(0, 1))
+
     def table(self, superchains: Any) -> np.ndarray:
         """The columns of the summary, one in each row."""
 
@@ -100,7 +105,8 @@ class Draws(Resumable):
 
     def _chosen(self, chosen: Any) -> np.ndarray:
         if self._columns is None:
-            self._columns = np.asarray(self._layout.ravel(self.values))
+            rows = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), self.values)
+            self._columns = np.asarray(self._layout.ravel(rows)).swapaxes(0, 1)
         return self._columns[..., chosen]
 
     def _each(self, statistic: Any, columns: np.ndarray, superchains: Any) -> np.ndarray:

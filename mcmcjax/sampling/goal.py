@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from mcmcjax.adaptation.window import Phase
+from mcmcjax.core.machine import gigabytes, host_memory
 from mcmcjax.core.resumable import Resumable
 from mcmcjax.sampling.chains import Chains
 from mcmcjax.sampling.faults import find_fault
 from mcmcjax.sampling.health import Health
-from mcmcjax.sampling.machine import gigabytes, host_memory
 from mcmcjax.sampling.problems import Problem
 from mcmcjax.sampling.progress import Step
 from mcmcjax.sampling.record import Record
@@ -82,7 +82,8 @@ class Goal(Resumable):
 
     def check(self) -> Health:
         suspects = None if self._is_at_an_end else self._suspects
-        return Health(self._record, self._ess, self._superchains, suspects)
+        is_fixed = self.wanted.draws is not None
+        return Health(self._record, self._ess, self._superchains, suspects, may_screen=is_fixed)
 
     def goes_on(self, health: Health) -> bool:
         """Whether to draw more. If so this sets the next check, and if not `stopped_by`."""

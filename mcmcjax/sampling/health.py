@@ -8,6 +8,7 @@ import numpy as np
 
 from mcmcjax.core.kernel import Fault
 from mcmcjax.sampling import describe
+from mcmcjax.sampling.draws import Draws
 from mcmcjax.sampling.modes import find_modes
 from mcmcjax.sampling.problems import Problem
 from mcmcjax.sampling.record import Record
@@ -17,6 +18,8 @@ RHAT_LIMIT = 1.01
 # effective draw. This share is well under the Monte Carlo error of a probability.
 TOLERATED_DIVERGENCES = 0.005
 _WATCHED = 16
+# Up to the first count of values, ranks always judge. Up to the second, unless moments pass easily.
+_SORTED_AT_ONCE, _MOST_SORTED, _CLEAR_GROWTH = 1 << 16, 1 << 22, 1 / 3
 # The relative error of an sd that will do, times √ESS: three times that of a normal.
 _SD_ERROR, _MOST_ESS_FOR_SD = 2.0, 3
 _LEAST_DRAWS_FOR_MODES = 200
@@ -26,13 +29,25 @@ class Health:
     """The convergence of a record against a target ESS, and its problems.
 
     `suspects` are quantities to look at first. While they fall short, the others are not sorted.
+    If no stop hangs on it, `may_screen` lets moments judge where sorting would outlast sampling.
     """
 
-    def __init__(self, record: Record, ess: float, superchains: Any, suspects: Any = None) -> None:
+    def __init__(
+        self, record: Record, ess: float, superchains: Any, suspects: Any, may_screen: bool
+    ) -> None:
         self._record, self._target_ess, self._superchains = record, ess, superchains
         # A constant, such as a structural zero, has nothing to converge; see `_stuck`.
-        varying = record.kept.varying()
+        kept = self._judged = record.kept
+        varying = kept.varying()
         self._travel_growth = record.crossings.growth(ess) if record.crossings else 0.0
+        size = record.length * record.chains * len(varying)
+        if may_screen and isinstance(kept, Draws) and size > _SORTED_AT_ONCE and record.length > 3:
+            self._judged = kept.clipped_moments()
+            self._assess(varying)
+            is_clear = self.mixing_growth < _CLEAR_GROWTH or size > _MOST_SORTED
+            if is_clear and not self._unscored:
+                return
+            self._judged = kept
         if suspects is not None and len(varying) > _WATCHED:
             self._assess(suspects)
             if self.growth > 1:
@@ -46,7 +61,7 @@ class Health:
     def _assess(self, chosen: np.ndarray) -> None:
         bulk, tail, rhat = np.empty((3, 0))
         if len(chosen):
-            bulk, tail, rhat = self._record.kept.convergence(chosen, self._superchains)
+            bulk, tail, rhat = self._judged.convergence(chosen, self._superchains)
         ess, rhat = np.nan_to_num(np.minimum(bulk, tail)), np.where(np.isnan(rhat), np.inf, rhat)
         # Both 1/ESS and R-hat² − 1 fall as one over the length.
         growth = np.maximum(self._target_ess / ess, (rhat**2 - 1) / (RHAT_LIMIT**2 - 1))
@@ -129,7 +144,7 @@ class Health:
         if self.rhat < 1.1 or record.length < _LEAST_DRAWS_FOR_MODES or record.crossings:
             return None
         names = [self._names[index] for index in self.suspects]
-        return find_modes(names, *record.kept.halves(self.suspects))
+        return find_modes(names, *self._judged.halves(self.suspects))
 
     def _divergences(self) -> Problem | None:
         count = self._record.tally.faults[Fault.ENERGY_ERROR]

@@ -5,7 +5,7 @@ import numpy as np
 from mcmcjax.core.noise import EXTRA_NORMALS
 
 MOST_COORDINATES = 1 << 13  # over all chains
-_PAGE = 16  # transitions
+_PAGE = 1 << 14  # values
 
 
 class HostNoise:
@@ -14,6 +14,7 @@ class HostNoise:
     def __init__(self, seed: np.ndarray, chains: int, dimension: int, dtype: np.dtype) -> None:
         self._seed, self._dtype = seed.tolist(), dtype
         self._shape = chains, dimension + EXTRA_NORMALS
+        self._page_length = max(_PAGE // (chains * self._shape[1]), 1)
         self._latest: tuple[int, np.ndarray] = -1, np.empty(0)
 
     def rows(self, clock: int, steps: int, capacity: int) -> np.ndarray:
@@ -21,7 +22,7 @@ class HostNoise:
         rows = np.empty((capacity, *self._shape), self._dtype)
         done = 0
         while done < steps:
-            page, offset = divmod(clock + done, _PAGE)
+            page, offset = divmod(clock + done, self._page_length)
             piece = self._page(page)[offset : offset + steps - done]
             rows[done : done + len(piece)] = piece
             done += len(piece)
@@ -33,6 +34,6 @@ class HostNoise:
             generator = np.random.default_rng([*self._seed, page])
             latest = self._latest = (
                 page,
-                generator.standard_normal((_PAGE, *self._shape), self._dtype),
+                generator.standard_normal((self._page_length, *self._shape), self._dtype),
             )
         return latest[1]

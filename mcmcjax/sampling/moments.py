@@ -7,9 +7,11 @@ import numpy as np
 
 from mcmcjax.core.arrays import PyTree
 from mcmcjax.core.layout import Layout
+from mcmcjax.core.machine import map_over_cores
 from mcmcjax.core.resumable import Resumable
 
 _BATCHES = 128  # over all chains, at least: their spread gives the ESS to about a tenth
+_TILE = 1 << 15  # values that stay in the cache
 
 
 class Moments(Resumable):
@@ -27,6 +29,25 @@ class Moments(Resumable):
         self._full: tuple[np.ndarray, ...] = ()
         self._open, self._batch_length = np.zeros((2, chains, layout.size)), 1
 
+    @classmethod
+    def of_clipped(cls, layout: Layout, rows: np.ndarray) -> Self:
+        """The moments of flat rows (draw, chain, quantity), with their far tails pulled in.
+
+        As with ranks, no outlier can then hide that chains differ.
+        """
+        draws, chains, _ = rows.shape
+        moments = cls(layout, chains)
+        picks = np.random.default_rng(0).integers((draws, chains), size=(256, 2))
+        low, middle, high = np.sort(rows[*picks.T].astype(float), 0)[[2, 128, -3]]
+        moments._shift, reach = middle, 1.5 * np.maximum(high - middle, middle - low)
+        moments._batch_length = length = max(draws // max(2 * _BATCHES // chains, 2), 1)
+        for start in range(0, draws, length):
+            moments._take_in(rows[start : start + length], np.where(reach > 0, reach, np.inf))
+            if start + length <= draws:
+                moments._full = (*moments._full, moments._open)
+                moments._open = np.zeros_like(moments._open)
+        return moments
+
     def fork(self) -> Self:
         return copy.copy(self)
 
@@ -43,14 +64,15 @@ class Moments(Resumable):
             self._shift = np.median(rows[0].astype(float), 0)
         while len(rows):
             room = self._batch_length - self.length % self._batch_length
-            y, rows = rows[:room] - self._shift, rows[room:]
-            square = y * y
-            sums = np.stack([y.sum(0), square.sum(0)])
-            higher = [np.einsum("rcq,rcq->q", square, other) for other in (y, square)]
-            self._powers = self._powers + np.array([*sums.sum(1), *higher])
-            self._open, self.length = self._open + sums, self.length + len(y)
-            if len(y) == room:
+            taken, rows = rows[:room], rows[room:]
+            self._take_in(taken)
+            if len(taken) == room:
                 self._close_batch()
+
+    def _take_in(self, rows: np.ndarray, reach: np.ndarray | None = None) -> None:
+        sums = _power_sums(rows, self._shift, reach)
+        self._powers = self._powers + sums.sum(1)
+        self._open, self.length = self._open + sums[:2], self.length + len(rows)
 
     def _close_batch(self) -> None:
         self._full, self._open = (*self._full, self._open), np.zeros_like(self._open)
@@ -120,3 +142,31 @@ class Moments(Resumable):
         """Each part of each chain as a unit, with axes (unit, power, quantity)."""
         sums, counts = self._in_parts(most, chosen)
         return sums.swapaxes(1, 2).reshape(-1, 2, len(chosen)), counts.repeat(self._chains)
+
+
+def _power_sums(rows: np.ndarray, shift: np.ndarray, reach: np.ndarray | None) -> np.ndarray:
+    """Sums over draws of y to y⁴, with axes (power, chain, quantity). `reach` bounds |y|."""
+    draws, chains, size = rows.shape
+    flat, sums = rows.reshape(draws, chains * size), np.zeros((4, chains * size))
+    shift, reach = np.tile(shift, chains), None if reach is None else np.tile(reach, chains)
+    height = min(draws, 64)
+    width, ones = _TILE // height, np.ones(height)
+
+    def add_columns(start: int) -> None:
+        for left in range(start, min(start + 16 * width, flat.shape[1]), width):
+            own = slice(left, left + width)
+            for top in range(0, draws, height):
+                y = flat[top : top + height, own].astype(float)
+                with np.errstate(all="ignore"):
+                    y -= shift[own]
+                    if reach is not None:
+                        sums[0, own] += 0 * (ones[: len(y)] @ y)  # NaN, if one is infinite
+                        np.maximum(np.minimum(y, reach[own], out=y), -reach[own], out=y)
+                    square = y * y
+                    sums[0, own] += ones[: len(y)] @ y
+                    sums[1, own] += ones[: len(y)] @ square
+                    sums[2, own] += np.einsum("rc,rc->c", square, y)
+                    sums[3, own] += np.einsum("rc,rc->c", square, square)
+
+    map_over_cores(add_columns, range(0, max(flat.shape[1], 1), 16 * width))
+    return sums.reshape(4, chains, size)

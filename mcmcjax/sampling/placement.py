@@ -12,9 +12,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mcmcjax.adaptation.adapter import PerChain
 from mcmcjax.core.arrays import PyTree, is_continuous, take
+from mcmcjax.core.machine import count_cores, working_memory
 from mcmcjax.driver.block import Carry, Setting, block
 from mcmcjax.driver.spread import AXIS, Spread
-from mcmcjax.sampling.machine import count_cores, working_memory
 from mcmcjax.sampling.model import Model
 
 # A core gets a slice of its own if that has this many numbers to compute in each evaluation.

@@ -13,8 +13,8 @@ from jax.experimental import multihost_utils
 from mcmcjax.core import precision
 from mcmcjax.core.arguments import check_between, whole_number
 from mcmcjax.core.arrays import PyTree
+from mcmcjax.core.machine import chosen_devices
 from mcmcjax.core.noise import seed_of
-from mcmcjax.sampling.machine import chosen_devices
 
 CPU_CHAINS, ACCELERATOR_CHAINS = 16, 2048
 

@@ -14,11 +14,11 @@ from mcmcjax.core.constraint import Constraint
 from mcmcjax.core.data import as_array, is_number_list
 from mcmcjax.core.kernel import Fault, Kernel, fault_of
 from mcmcjax.core.layout import Layout, covers, named_leaves, path_name
+from mcmcjax.core.machine import gigabytes, host_memory
 from mcmcjax.core.target import Target
 from mcmcjax.kernels.enumerate import Enumerate
 from mcmcjax.kernels.gibbs import Gibbs
 from mcmcjax.sampling.describe import NAN_GRADIENT_REMEDY, describe_point, non_finite_gradient
-from mcmcjax.sampling.machine import gigabytes, host_memory
 from mcmcjax.sampling.model import Model
 from mcmcjax.sampling.settings import default_chains
 

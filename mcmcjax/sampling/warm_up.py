@@ -141,6 +141,8 @@ class WarmUp(Resumable):
         # The longer the next window would be, the more it must have to gain.
         tolerance = 2 ** max(self._windows - 2, 0)
         is_settled = last is not None and chains.carry.adapter.settled(tolerance)
+        if last == Phase.TUNE and is_settled and chains.carry.adapter.is_ideal():
+            return None
         is_burnt_in = (
             burn_in.is_over and is_settled
         ) or burn_in.elapsed >= LONGEST_BURN_IN * memory

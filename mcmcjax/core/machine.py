@@ -2,6 +2,8 @@
 
 import functools
 import numbers
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,8 +12,10 @@ import psutil
 import threadpoolctl
 
 from mcmcjax.core.arguments import whole_number
+from mcmcjax.core.arrays import T
 
 _CPU_WORKING_MEMORY = 1 << 31
+_MOST_NUMPY_THREADS = 8  # each holds several copies of its share
 
 
 def chosen_devices(devices: Any) -> list[Any]:
@@ -34,6 +38,15 @@ def count_cores() -> int:
     """The cores that this process may use."""
     affinity = getattr(psutil.Process(), "cpu_affinity", None)  # macOS has none
     return len(affinity()) if affinity else psutil.cpu_count()
+
+
+def map_over_cores(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """`map` for NumPy's work on large arrays, which releases the interpreter's lock."""
+    with one_blas_thread():
+        if len(items) == 1:
+            return [function(items[0])]
+        with ThreadPoolExecutor(min(count_cores(), _MOST_NUMPY_THREADS)) as pool:
+            return list(pool.map(function, items))
 
 
 def one_blas_thread() -> AbstractContextManager[Any]:
