@@ -7,7 +7,8 @@ import numpy as np
 from mcmcjax.adaptation.adapter import Adapter
 from mcmcjax.adaptation.covariance import Cloud
 from mcmcjax.adaptation.window import Phase, Window
-from mcmcjax.core.arrays import namespace, take
+from mcmcjax.core.arrays import namespace, take, when
+from mcmcjax.core.preconditioner import Preconditioner
 
 MOST_FINE_SHARE = 0.15
 
@@ -30,13 +31,17 @@ class Frequency(Adapter):
         )
 
     def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
-        xp, covariance = namespace(window), kernel.covariance
+        is_burnt_in = namespace(window).logical_not(window.burning_in)
+        return when(is_burnt_in, lambda: self._fitted(kernel.covariance, window), self), kernel
+
+    def _fitted(self, covariance: Preconditioner, window: Window) -> Self:
+        xp = namespace(window)
         z, force = Cloud.of(window.of_some_chains(), covariance).whitened(covariance)
         shortfall = 2.5 * xp.sqrt(((z + force) ** 2).sum()) / z.shape[-1]
         # The second half of the window, by when the step size has caught up.
         late = take(window.infos, np.s_[len(window.weights) // 2 :])
         moves = late.acceptance_rate.mean() / xp.maximum(late.n_steps.mean(), 1)
-        return self.replace(shortfall=xp.fmin(shortfall, 1.0), moves_per_gradient=moves), kernel
+        return self.replace(shortfall=xp.fmin(shortfall, 1.0), moves_per_gradient=moves)
 
     def is_ideal(self) -> Any:
         return self.moves_per_gradient > 0.8

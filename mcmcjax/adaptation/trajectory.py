@@ -25,27 +25,32 @@ _OPTIMISER = optax.adam(learning_rate=0.5, b1=0.0, b2=0.9)
 
 
 class TrajectoryLength(Adapter):
-    """Tunes `kernel.trajectory_length` after each window."""
+    """Tunes `kernel.trajectory_length`, and its `jitter` if that is open, after each window."""
 
     optimiser_state: Any
     most_burn_in_steps: float | Any
+    tunes_jitter: bool
     log_stretch: float | Any = 0.0
     boundary_cut: float | Any = 1.0
     length: float | Any = QUARTER_PERIOD
     log_change: float | Any = 0.0
 
     @classmethod
-    def start(cls, dimension: int) -> Self:
+    def start(cls, dimension: int, tunes_jitter: bool) -> Self:
         shapes = jax.eval_shape(_OPTIMISER.init, 0.0)
         state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
         # Until the covariance fits, long trajectories gain less than frequent refits do.
-        return cls(state, max(4.0, 1.5 * dimension**0.25))
+        return cls(state, max(4.0, 1.5 * dimension**0.25), tunes_jitter)
 
     def begin(self, kernel: Any, phase: Any) -> tuple[Self, Any]:
         xp = namespace(self, kernel, phase)
         most_steps = xp.where(phase == int(Phase.BURN_IN), self.most_burn_in_steps, MAX_STEPS)
         length = xp.minimum(self.length, most_steps * kernel.step_size)
-        return self, kernel.replace(trajectory_length=length)
+        if not self.tunes_jitter:
+            return self, kernel.replace(trajectory_length=length)
+        # Near a half period, x² of the narrower directions moves only if the times spread widely.
+        jitter = xp.clip(length / (4 * QUARTER_PERIOD), 0.25, 0.5)
+        return self, kernel.replace(trajectory_length=length, jitter=jitter)
 
     def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
         xp, window = namespace(window), window.of_some_chains()

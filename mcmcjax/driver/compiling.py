@@ -8,8 +8,12 @@ import jax
 
 from mcmcjax.core.arrays import is_traced
 
-# XLA stops at 256 bits, which halves the speed of random numbers, exp and log with AVX-512.
-_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+_OPTIONS = {
+    # XLA stops at 256 bits, which halves the speed of random numbers, exp and log with AVX-512.
+    "xla_cpu_prefer_vector_width": 512,
+    # It would also hand sums to a library, with their terms, where exp and log are slower.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+}
 
 
 def compiled(*static_argnames: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

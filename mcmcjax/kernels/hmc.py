@@ -29,7 +29,7 @@ class HMC(EuclideanKernel):
     trajectory_length: a fixed time T, in whitened units. T/σ is rounded at random to a whole
         number of steps, at least one. With neither, the warm-up learns T; untuned, it is π/2.
     jitter: each time is drawn from T·(1 ± jitter), which breaks resonance. All chains share the
-        draw. The default is 0.25 for a learned T, and 0 for a given one.
+        draw. The default is 0 for a given T, and from 0.25 to 0.5 for a learned one.
     max_steps: the most steps that a time may come to. The warm-up sets 1,024 unless it is given.
     order: 2 for the leapfrog, or 4 for an integrator that takes three gradients a step.
     """
@@ -103,5 +103,6 @@ def hmc_adapter(
         return euclidean_adapter(kernel, states)
     adapter, completed = euclidean_adapter(kernel, states, step_size)
     if kernel.trajectory_length is None:
-        adapter = Combined((*adapter.parts, TrajectoryLength.start(states.x.shape[-1])))
+        length = TrajectoryLength.start(states.x.shape[-1], kernel.jitter is None)
+        adapter = Combined((*adapter.parts, length))
     return adapter, completed.replace(max_steps=kernel.max_steps or MAX_STEPS)

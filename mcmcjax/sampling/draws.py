@@ -87,8 +87,8 @@ class Draws(Resumable):
         columns = self._chosen(slice(None) if every else chosen)
         return self._each(lambda batch: _convergence(batch, superchains), columns, superchains)
 
-    def clipped_moments(self) -> Moments:
-        return Moments.of_clipped(self._layout, self._chosen(slice(None)).swapaxes(0, 1))
+    def moments(self, clipped: bool) -> Moments:
+        return Moments.of_rows(self._layout, self._chosen(slice(None)).swapaxes(0, 1), clipped)
 
     def table(self, superchains: Any) -> np.ndarray:
         """The columns of the summary, one in each row."""

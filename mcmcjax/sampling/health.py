@@ -42,7 +42,7 @@ class Health:
         self._travel_growth = record.crossings.growth(ess) if record.crossings else 0.0
         size = record.length * record.chains * len(varying)
         if may_screen and isinstance(kept, Draws) and size > _SORTED_AT_ONCE and record.length > 3:
-            self._judged = kept.clipped_moments()
+            self._judged = kept.moments(clipped=True)
             self._assess(varying)
             is_clear = self.mixing_growth < _CLEAR_GROWTH or size > _MOST_SORTED
             if is_clear and not self._unscored:
@@ -88,7 +88,7 @@ class Health:
         chosen = np.flatnonzero(self._record.is_real)
         if self._record.length < 4 or self.ess >= _MOST_ESS_FOR_SD * self._target_ess:
             return 0.0
-        means, sds = self._record.kept.halves(chosen)
+        means, sds = self._record.kept.moments(clipped=False).halves(chosen)
         squares = (sds**2 + (means - means.mean((0, 1))) ** 2).reshape(-1, len(chosen))
         squared_error = np.nan_to_num(squares.var(0) / squares.mean(0) ** 2) / (4 * len(squares))
         growth = squared_error.max(initial=0.0) * self._target_ess / _SD_ERROR**2

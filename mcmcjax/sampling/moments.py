@@ -30,23 +30,27 @@ class Moments(Resumable):
         self._open, self._batch_length = np.zeros((2, chains, layout.size)), 1
 
     @classmethod
-    def of_clipped(cls, layout: Layout, rows: np.ndarray) -> Self:
-        """The moments of flat rows (draw, chain, quantity), with their far tails pulled in.
+    def of_rows(cls, layout: Layout, rows: np.ndarray, clipped: bool) -> Self:
+        """The moments of flat rows (draw, chain, quantity), with their far tails pulled in or not.
 
-        As with ranks, no outlier can then hide that chains differ.
+        Once they are clipped, as with ranks, no outlier can hide that chains differ.
         """
         draws, chains, _ = rows.shape
         moments = cls(layout, chains)
         picks = np.random.default_rng(0).integers((draws, chains), size=(256, 2))
         low, middle, high = np.sort(rows[*picks.T].astype(float), 0)[[2, 128, -3]]
         moments._shift, reach = middle, 1.5 * np.maximum(high - middle, middle - low)
+        reach = np.where(reach > 0, reach, np.inf) if clipped else None
         moments._batch_length = length = max(draws // max(2 * _BATCHES // chains, 2), 1)
         for start in range(0, draws, length):
-            moments._take_in(rows[start : start + length], np.where(reach > 0, reach, np.inf))
+            moments._take_in(rows[start : start + length], reach)
             if start + length <= draws:
                 moments._full = (*moments._full, moments._open)
                 moments._open = np.zeros_like(moments._open)
         return moments
+
+    def moments(self, clipped: bool) -> Self:
+        return self
 
     def fork(self) -> Self:
         return copy.copy(self)

@@ -13,10 +13,11 @@ from jax.experimental import multihost_utils
 from mcmcjax.core import precision
 from mcmcjax.core.arguments import check_between, whole_number
 from mcmcjax.core.arrays import PyTree
-from mcmcjax.core.machine import chosen_devices
+from mcmcjax.core.machine import chosen_devices, count_cores
 from mcmcjax.core.noise import seed_of
 
 CPU_CHAINS, ACCELERATOR_CHAINS = 16, 2048
+_COSTLY_FOOTPRINT = 1 << 15
 
 
 class Length(NamedTuple):
@@ -71,10 +72,15 @@ class Settings:
         return np.random.default_rng(self.seed if is_int else np.asarray(seed_of(self.seed)))
 
 
-def default_chains(dimension: int) -> int:
-    """Tens on a CPU; thousands on an accelerator, or fewer if the position is very large."""
+def default_chains(dimension: int, footprint: int = 0) -> int:
+    """Tens on a CPU; thousands on an accelerator, or fewer if the position is very large.
+
+    Each chain must burn in and reach a good R-hat. That counts once a batch of gradients costs in
+    proportion to its size, unless there are cores to spare.
+    """
     if precision.platform() == "cpu":
-        return CPU_CHAINS
+        is_costly = footprint >= _COSTLY_FOOTPRINT and count_cores() <= CPU_CHAINS // 4
+        return CPU_CHAINS // 2 if is_costly else CPU_CHAINS
     return int(np.clip(2**22 >> dimension.bit_length(), CPU_CHAINS, ACCELERATOR_CHAINS))
 
 

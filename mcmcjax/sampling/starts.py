@@ -63,6 +63,11 @@ class Starts:
         grouped = count >= MANY_CHAINS and len(sizes) >= 4 and sizes.min() >= 4
         return cls(positions, False, labels if grouped else None)
 
+    def counted_for(self, model: Model) -> Self:
+        """As many points around `init` as suit the cost of the model."""
+        count = default_chains(Layout.of(self.positions, 1).size, model.footprint)
+        return dataclasses.replace(self, positions=take(self.positions, slice(count)))
+
     @property
     def count(self) -> int:
         return len(jax.tree.leaves(self.positions)[0])
