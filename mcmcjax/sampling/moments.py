@@ -7,11 +7,10 @@ import numpy as np
 
 from mcmcjax.core.arrays import PyTree
 from mcmcjax.core.layout import Layout
-from mcmcjax.core.machine import map_over_cores
 from mcmcjax.core.resumable import Resumable
+from mcmcjax.diagnostics.power_sums import power_sums
 
 _BATCHES = 128  # over all chains, at least: their spread gives the ESS to about a tenth
-_TILE = 1 << 15  # values that stay in the cache
 
 
 class Moments(Resumable):
@@ -74,7 +73,7 @@ class Moments(Resumable):
                 self._close_batch()
 
     def _take_in(self, rows: np.ndarray, reach: np.ndarray | None = None) -> None:
-        sums = _power_sums(rows, self._shift, reach)
+        sums = power_sums(rows, self._shift, reach)
         self._powers = self._powers + sums.sum(1)
         self._open, self.length = self._open + sums[:2], self.length + len(rows)
 
@@ -146,31 +145,3 @@ class Moments(Resumable):
         """Each part of each chain as a unit, with axes (unit, power, quantity)."""
         sums, counts = self._in_parts(most, chosen)
         return sums.swapaxes(1, 2).reshape(-1, 2, len(chosen)), counts.repeat(self._chains)
-
-
-def _power_sums(rows: np.ndarray, shift: np.ndarray, reach: np.ndarray | None) -> np.ndarray:
-    """Sums over draws of y to y⁴, with axes (power, chain, quantity). `reach` bounds |y|."""
-    draws, chains, size = rows.shape
-    flat, sums = rows.reshape(draws, chains * size), np.zeros((4, chains * size))
-    shift, reach = np.tile(shift, chains), None if reach is None else np.tile(reach, chains)
-    height = min(draws, 64)
-    width, ones = _TILE // height, np.ones(height)
-
-    def add_columns(start: int) -> None:
-        for left in range(start, min(start + 16 * width, flat.shape[1]), width):
-            own = slice(left, left + width)
-            for top in range(0, draws, height):
-                y = flat[top : top + height, own].astype(float)
-                with np.errstate(all="ignore"):
-                    y -= shift[own]
-                    if reach is not None:
-                        sums[0, own] += 0 * (ones[: len(y)] @ y)  # NaN, if one is infinite
-                        np.maximum(np.minimum(y, reach[own], out=y), -reach[own], out=y)
-                    square = y * y
-                    sums[0, own] += ones[: len(y)] @ y
-                    sums[1, own] += ones[: len(y)] @ square
-                    sums[2, own] += np.einsum("rc,rc->c", square, y)
-                    sums[3, own] += np.einsum("rc,rc->c", square, square)
-
-    map_over_cores(add_columns, range(0, max(flat.shape[1], 1), 16 * width))
-    return sums.reshape(4, chains, size)

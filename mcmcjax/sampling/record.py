@@ -14,6 +14,8 @@ from mcmcjax.core.kernel import left_support, statistics
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.resumable import Resumable
 from mcmcjax.core.target import Target
+from mcmcjax.kernels.halving import HalvingHMC
+from mcmcjax.kernels.harmonic import HarmonicHMC
 from mcmcjax.sampling.chains import Chains
 from mcmcjax.sampling.crossings import Crossings
 from mcmcjax.sampling.draws import Draws
@@ -48,6 +50,7 @@ class Record(Resumable):
         self._origin = jax.tree.leaves(chains.states.position)
         self.moved = [np.zeros(leaf.shape, bool) for leaf in self._origin]
         self._streaks, self.in_long_streaks = np.zeros(chains.count, int), 0
+        self._has_streaks = isinstance(chains.kernel, HarmonicHMC | HalvingHMC)
         swaps = getattr(chains.blank_rows[1], "swaps", None)
         self.crossings = swaps and Crossings.none(*swaps.rate.shape[1:])
 
@@ -67,7 +70,8 @@ class Record(Resumable):
 
     def add(self, stretch: Stretch) -> None:
         states, infos = stretch.unthinned
-        self._follow_streaks(infos)
+        if self._has_streaks:
+            self._follow_streaks(infos)
         self.moved = list(
             map(_has_moved, self.moved, self._origin, jax.tree.leaves(states.position))
         )
@@ -87,8 +91,6 @@ class Record(Resumable):
         return np.asarray(self.positions.ravel(self.positions.structure.unflatten(masks)))
 
     def _follow_streaks(self, infos: Any) -> None:
-        if getattr(infos, "accepted", None) is None or getattr(infos, "fault", None) is None:
-            return
         step = np.arange(len(infos.accepted))[:, None]
         ends = np.where(infos.accepted | left_support(infos.fault), step, -1 - self._streaks)
         streaks = step - np.maximum.accumulate(ends)
