@@ -11,34 +11,44 @@ draws a fixed number, so its sampling time, and nothing else, is scaled down or 
 needs. Ours is the wall time of the default call, its checks included, and is never scaled down
 (it is scaled up like a peer's if ArviZ finds less than 1,000).
 
-ESS per second and per gradient are those of the sampling phase, padded work included. Each figure
-is the median over the seeds that came out right, and the best peer is chosen for each figure anew.
+ESS per gradient is that of the sampling phase, padded work included, and ours is the default call's.
+ESS per second is that of the sampling phase too. Ours includes its checks, and is the better of two
+runs of a fixed length like the peers': the default chains, and ChEES's 128 where gradients are cheap.
+
+Every configuration runs the first seed. The peer that then leads in any figure runs the others too,
+until each figure's leader has run them all. A figure is the median over the seeds that were right.
 """
 
-import statistics
-
-from benchmarks import ess, models
-from benchmarks.results import Results, cell, markdown, option_parser
+from benchmarks import catalogue, ess
+from benchmarks.comparison import Measure, compare, contest
+from benchmarks.results import Results, markdown, option_parser
 from benchmarks.samplers import OURS, PEERS, Flat, start_jax
 from benchmarks.worker import in_fresh_process
 
 TARGET_ESS = 1000
-OUR_CHAINS = 16
-SAMPLERS = [OURS, *PEERS]
-FIRST_EIGHT = [build.__name__ for build in models.WELL_BEHAVED]
-# field -> (heading, which of several is the best)
-MEASURES = {
-    "cold_seconds": ("Cold seconds to ESS 1,000", min),
-    "ess_per_second": ("ESS per second", max),
-    "ess_per_gradient": ("ESS per gradient", max),
+OUR_OPTIONS = {
+    OURS: {},
+    f"{OURS}_long": {"draws": 1000},
+    f"{OURS}_128": {"chains": 128, "draws": 250},
 }
+SAMPLERS = [*OUR_OPTIONS, *PEERS]
+MEASURES = [
+    Measure("cold_seconds", "Cold seconds to ESS 1,000", min),
+    Measure("ess_per_second", "ESS per second", max),
+    Measure("ess_per_gradient", "ESS per gradient", max),
+]
+TOO_LARGE_FOR_DENSE = {"irt", "volatility", "poisson_gamma"}
 
 
 def run_case(posterior, sampler, seed):
     start_jax(sampler, x64=True)
-    flat = Flat(models.POSTERIORS[posterior]())
-    is_ours = sampler == OURS
-    run, chains = (flat.ours(), OUR_CHAINS) if is_ours else flat.named_peer(sampler, posterior)
+    flat = Flat(catalogue.POSTERIORS[posterior]())
+    if sampler in OUR_OPTIONS:
+        is_shorter = sampler != OURS and posterior in catalogue.COSTLY
+        return flat.measure(
+            flat.ours(**{"draws": 400} if is_shorter else OUR_OPTIONS[sampler]), None, seed
+        )
+    run, chains = flat.named_peer(sampler, posterior)
     return flat.measure(run, flat.starts(chains, seed), seed)
 
 
@@ -47,19 +57,46 @@ def measure(case, timeout):
     if "ess" in result:
         scale = max(TARGET_ESS / result["ess"], 1 if case["sampler"] == OURS else 0)
         result["cold_seconds"] = result["seconds"] + (scale - 1) * result["sampling_seconds"]
+    if case["sampler"] == OURS:
+        result["ess_per_second"] = None
+    elif case["sampler"] in OUR_OPTIONS:
+        result["cold_seconds"] = result["ess_per_gradient"] = None
     return result
 
 
+def race(results, posterior, options):
+    timeout = options.timeout * (2 if posterior in catalogue.COSTLY else 1)
+
+    def run(sampler, seeds):
+        case = {"posterior": posterior, "sampler": sampler}
+        results.add_seeds(case, seeds, lambda case: measure(case, timeout))
+
+    left_out = {f"{OURS}_128"} if posterior in catalogue.COSTLY else set()
+    left_out |= {"numpyro_dense"} if posterior in TOO_LARGE_FOR_DENSE else set()
+    samplers = [sampler for sampler in options.samplers if sampler not in left_out]
+    for sampler in samplers:
+        run(sampler, options.seeds if sampler in OUR_OPTIONS else options.seeds[:1])
+    waiting = set(samplers) & set(PEERS)
+    while True:
+        best = (contest(results.where(posterior=posterior), m).peer for m in MEASURES)
+        # If no peer was right, those that were wrong get the other seeds.
+        wrong = {run["sampler"] for run in results.where(posterior=posterior, outcome="wrong")}
+        leaders = waiting & ({peer["sampler"] for peer in best if peer} or wrong)
+        if not leaders:
+            return
+        waiting.remove(min(leaders))
+        run(min(leaders), options.seeds[1:])
+
+
 def report(results):
-    posteriors = [name for name in models.POSTERIORS if results.where(posterior=name)]
     rows = [
         [name, *(_score(results.where(posterior=name, sampler=s)) for s in SAMPLERS)]
-        for name in posteriors
+        for name in catalogue.POSTERIORS
+        if results.where(posterior=name)
     ]
-    sections = ["### Runs that are right", markdown(["Posterior", *SAMPLERS], rows)]
-    for field, (heading, _) in MEASURES.items():
-        sections += [f"### {heading}", _comparison(results, posteriors, field)]
-    return "\n\n".join(sections)
+    scores = markdown(["Posterior", *SAMPLERS], rows)
+    comparison = compare(results, "posterior", catalogue.GROUPS, MEASURES)
+    return f"### Runs that are right\n\n{scores}\n\n{comparison}"
 
 
 def _score(runs):
@@ -69,42 +106,21 @@ def _score(runs):
     return score if runs else None
 
 
-def _comparison(results, posteriors, field):
-    best_of = MEASURES[field][1]
-    rows, leads = [], []
-    for name in posteriors:
-        medians = {
-            sampler: statistics.median(run[field] for run in runs)
-            for sampler in SAMPLERS
-            if (runs := results.where(posterior=name, sampler=sampler, outcome="right"))
-        }
-        ours, lead = medians.pop(OURS, None), None
-        peer = best_of(medians, key=medians.get, default=None)
-        if ours and peer:
-            lead = ours / medians[peer] if best_of is max else medians[peer] / ours
-            leads += [lead] * (name in FIRST_EIGHT)
-        rows.append([name, ours, medians.get(peer), peer, lead and f"{cell(lead)}×"])
-    if leads:
-        label = f"Geometric mean, {len(leads)} of the first eight"
-        rows.append([label, "", "", "", f"{cell(statistics.geometric_mean(leads))}×"])
-    return markdown(["Posterior", OURS, "Best peer", "Which", "Our lead"], rows)
-
-
 def main():
     parser = option_parser(
         __doc__,
         "posteriors",
-        posteriors=(models.POSTERIORS, FIRST_EIGHT),
+        posteriors=(catalogue.POSTERIORS, catalogue.TIMED),
         samplers=(SAMPLERS, SAMPLERS),
     )
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
-    parser.add_argument("--timeout", type=float, default=40, help="seconds for each process")
+    parser.add_argument(
+        "--timeout", type=float, default=25, help="seconds for each process; twice that if costly"
+    )
     options = parser.parse_args()
     results = Results(options.output)
     for posterior in [] if options.report else options.posteriors:
-        for sampler in options.samplers:
-            case = {"posterior": posterior, "sampler": sampler}
-            results.add_seeds(case, options.seeds, lambda case: measure(case, options.timeout))
+        race(results, posterior, options)
     print(report(results))
 
 

@@ -14,12 +14,11 @@ import time
 import jax
 
 import mcmcjax as mj
-from benchmarks import models
+from benchmarks import catalogue
 from benchmarks.results import Results, markdown, option_parser
 from benchmarks.samplers import OURS, PEERS, Flat, judge, start_jax
 from benchmarks.worker import Worker
 
-COSTLY = {"irt", "volatility"}
 COSTLY_SEEDS = 3
 X64 = {"on": True, "off": False}
 
@@ -32,7 +31,7 @@ def run_case(posterior, sampler, x64, seed):
 @functools.lru_cache(maxsize=1)
 def _prepared(name, sampler):
     """A function of the seed. It is kept, so that all seeds share its compiled programs."""
-    posterior = models.POSTERIORS[name]()
+    posterior = catalogue.POSTERIORS[name]()
     if sampler == OURS:
         return functools.partial(_ours, posterior)
     flat = Flat(posterior)
@@ -61,7 +60,7 @@ def _ours(posterior, seed):
 
 def report(results):
     columns = [(s, x) for s in (OURS, *PEERS) for x in X64 if results.where(sampler=s, x64=x)]
-    groups = {n: {"posterior": n} for n in models.POSTERIORS if results.where(posterior=n)}
+    groups = {n: {"posterior": n} for n in catalogue.POSTERIORS if results.where(posterior=n)}
     rows = [
         [label, *(_score(results.where(sampler=s, x64=x, **group), s) for s, x in columns)]
         for label, group in (groups | {"All": {}}).items()
@@ -84,7 +83,7 @@ def run_all(results, options, sampler, x64):
     with Worker() as worker:
         measure = functools.partial(worker.call, run_case, timeout=options.timeout)
         for posterior in options.posteriors:
-            seeds = options.seeds[: COSTLY_SEEDS if posterior in COSTLY else None]
+            seeds = options.seeds[: COSTLY_SEEDS if posterior in catalogue.COSTLY else None]
             case = {"posterior": posterior, "sampler": sampler, "x64": x64}
             results.add_seeds(case, seeds, measure)
 
@@ -93,7 +92,7 @@ def main():
     parser = option_parser(
         __doc__,
         "robustness",
-        posteriors=(models.POSTERIORS, models.POSTERIORS),
+        posteriors=(catalogue.POSTERIORS, catalogue.POSTERIORS),
         samplers=([OURS, *PEERS], [OURS, "numpyro_diag", "nutpie_low_rank"]),
         x64=(X64, X64),
     )
@@ -102,7 +101,7 @@ def main():
         nargs="+",
         type=int,
         default=list(range(1, 11)),
-        help=f"irt and volatility take the first {COSTLY_SEEDS}",
+        help=f"costly posteriors take the first {COSTLY_SEEDS}",
     )
     parser.add_argument("--timeout", type=float, default=120, help="seconds for each run")
     options = parser.parse_args()

@@ -13,6 +13,7 @@ import numpy as np
 
 import mcmcjax as mj
 from benchmarks import peers
+from benchmarks.catalogue import COSTLY
 from mcmcjax.core.layout import Layout
 
 OURS = "mcmcjax"
@@ -28,6 +29,14 @@ PEERS = {
 }
 # NumPyro runs out of memory on these with more than one device.
 ONE_DEVICE = {"irt"}
+# Where gradients are costly, a long warm-up or many chains would only delay a peer's first draws.
+MOST_COSTLY_CHAINS = 16
+SHORTER = {
+    "numpyro_diag": {"warmup": 400, "draws": 800},
+    "numpyro_dense": {"warmup": 400, "draws": 800},
+    "blackjax_chees": {"draws": 400},
+    "blackjax_auto": {"warmup": 400, "draws": 400},
+}
 
 
 @functools.cache
@@ -63,13 +72,14 @@ class Flat:
         return np.random.default_rng(seed).uniform(-2, 2, (chains, self._layout.size))
 
     def ours(self, **options):
+        """Given no starts, it is the default call, whose own starts are from the same law."""
+
         def run(starts, seed):
+            given = {} if starts is None else {"starts": self.parameters(starts)}
             with warnings.catch_warnings():
                 # With `draws=` a short run is warned of; here the reference is the judge.
                 warnings.simplefilter("ignore", mj.SamplingWarning)
-                fit = self.posterior.sample(
-                    starts=self.parameters(starts), seed=seed, progress=False, **options
-                )
+                fit = self.posterior.sample(seed=seed, progress=False, **given, **options)
             gradients, seconds = fit.cost.sampling_gradients, fit.cost.sampling_seconds
             return peers.Draws(fit.draws, fit.stats.get("n_steps"), gradients, seconds)
 
@@ -80,9 +90,11 @@ class Flat:
 
     def named_peer(self, sampler, posterior_name):
         """One of `PEERS`, and its number of chains."""
-        chains, configuration, uses_devices = PEERS[sampler]
-        devices = 1 if posterior_name in ONE_DEVICE else CPU_DEVICES
-        return self.peer(configuration, **({"devices": devices} if uses_devices else {})), chains
+        chains, configuration, shares = PEERS[sampler]
+        options = {"devices": 1 if posterior_name in ONE_DEVICE else CPU_DEVICES} if shares else {}
+        if posterior_name in COSTLY:
+            chains, options = min(chains, MOST_COSTLY_CHAINS), options | SHORTER.get(sampler, {})
+        return self.peer(configuration, **options), chains
 
     def measure(self, run, starts, seed):
         """A run's outcome, costs and reported quantities. Only `run` is on the clock."""

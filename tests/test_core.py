@@ -10,7 +10,7 @@ from scipy import stats
 import mcmcjax as mj
 from mcmcjax import constraints
 from mcmcjax.core.module import Module
-from mcmcjax.core.noise import Noise, threefry
+from mcmcjax.core.noise import Noise, box_muller, threefry
 from mcmcjax.core.preconditioner import Dense, Diagonal, LowRank
 
 
@@ -45,6 +45,24 @@ def test_noise_is_normal_and_independent_between_chains_and_transitions(dtype, x
     assert stats.kstest(u.ravel(), "uniform").pvalue > 1e-5
     neighbours = np.concatenate([u[1:, 1:], u[:-1, 1:], u[1:, :-1]], -1).reshape(-1, 12)
     assert np.abs(np.corrcoef(neighbours.T) - np.eye(12)).max() < 5 / len(neighbours) ** 0.5
+
+
+def test_box_muller_is_exact_to_float32_out_to_the_last_word():
+    high, low = np.random.default_rng(0).integers(2**32, size=(2, 10_000), dtype=np.uint32)
+    high[:2], low[:2] = (0, 7), (0, 2**32 - 1)
+    radius = np.sqrt(-2 * np.log((high // 2 + 0.5) / 2**31))
+    angle = ((low // 512 + 0.5) / 2**23 - 0.5) * np.pi
+    exact = radius * (np.where(low % 2, 1, -1) * np.cos(angle) + 1j * np.sin(angle))
+    np.testing.assert_allclose(jax.jit(box_muller)(high, low), exact, rtol=1e-6, atol=1e-5)
+
+
+def test_a_chain_gets_the_same_noise_alone_and_in_a_batch():
+    def draw(chain):
+        return Noise(np.uint32([1, 2]), np.uint32(3), chain).normals(np.zeros(5, np.float32))
+
+    batch = jax.jit(jax.vmap(draw))(np.arange(9, dtype=np.uint32))
+    for together, alone in zip(batch, jax.jit(draw)(np.uint32(7)), strict=True):
+        np.testing.assert_allclose(together[7], alone, rtol=1e-6)
 
 
 def below_diagonal(x):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import assert_mean
+from conftest import assert_mean, standard_normal
 
 import mcmcjax as mj
 from mcmcjax.core.preconditioner import Diagonal, LowRank
@@ -43,11 +43,39 @@ def test_convergence_from_dispersed_starts(kind, form):
 
 @pytest.mark.parametrize(
     "kernel",
-    [mj.HMC(step_size=0.8, num_steps=3, order=4), mj.Independence()],
-    ids=["fourth_order", "independence"],
+    [
+        mj.HMC(step_size=0.8, num_steps=3, order=4),
+        mj.HarmonicHMC(step_size=1.5, frequency=0.8, fine_share=0.3),
+        mj.Independence(),
+    ],
+    ids=["fourth_order", "fine_steps", "independence"],
 )
 def test_invariance_of_variants(kernel):
     check_invariance(kernel, chains=4000, steps=40)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_harmonic_steps_of_any_size_are_exact_on_a_normal(steps, x64):
+    kernel = mj.HarmonicHMC(step_size=1.4, num_steps=steps).completed(50)
+    x, momentum = np.random.default_rng(0).normal(size=(2, 50))
+    start = Particle.at(kernel.init(standard_normal, x), momentum, kernel.covariance)
+    end, time = kernel.integrate(standard_normal, start), 1.4 * steps
+    np.testing.assert_allclose(end.point.x, x * np.cos(time) + momentum * np.sin(time), atol=1e-12)
+    assert abs(energy_error(start, end)) < 1e-10
+
+
+@pytest.mark.parametrize("steps", [0, 1, 51, 130])
+def test_run_records_every_transition_in_order(steps):
+    class Counter(mj.Kernel):
+        def step(self, key, target, state):
+            return state._replace(position=state.position + 1), mj.Info(state.position[0])
+
+    key, starts = jax.random.key(0), 1000.0 * np.arange(3)[:, None] * np.ones(10)
+    kernel, states = mj.warmup(key, Counter(), standard_normal, starts, 0)
+    states, draws, stats = mj.run(key, kernel, standard_normal, states, steps)
+    np.testing.assert_array_equal(draws, starts[:, None] + np.arange(1, steps + 1)[:, None])
+    np.testing.assert_array_equal(stats["acceptance_rate"], draws[..., 0] - 1)
+    np.testing.assert_array_equal(states.position, starts + steps)
 
 
 def test_halving_is_exact_in_a_funnel():

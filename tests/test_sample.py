@@ -51,7 +51,7 @@ def test_a_conjugate_posterior_is_right_and_converged(fit):
     assert summary["rhat"].max() < 1.01
     assert min(summary["ess_bulk"].min(), summary["ess_tail"].min()) >= 1000
     assert fit.cost.sampling_gradients == fit.stats["n_steps"].sum()
-    assert fit.tuning.phase[-1] == "settle"
+    assert (fit.tuning.phase[0], "tune" in fit.tuning.phase) == ("burn_in", True)
 
 
 def test_new_data_compile_nothing():

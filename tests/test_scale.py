@@ -125,7 +125,7 @@ KERNELS = [
         kind()
         for kind in (mj.RandomWalk, mj.MALA, mj.Barker, mj.NUTS, mj.HalvingHMC, mj.Independence)
     ),
-    mj.HMC(covariance="low_rank"),
+    mj.HarmonicHMC(covariance="low_rank"),
     mj.Gibbs({"x": mj.HMC(), "y": mj.Conditional(lambda key, p: walk(key, 0 * p["y"]))}, "random"),
     mj.Tempering(
         mj.Gibbs(

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +18,7 @@ import xarray
 from conftest import assert_same, normal, normal_data, standard_normal
 
 import mcmcjax as mj
+from mcmcjax.sampling import chains
 from mcmcjax.sampling.progress import Progress
 
 # Most runs here have a fixed length, too short to be judged.
@@ -26,6 +28,13 @@ FIXTURE = Path(__file__).with_name("stores") / "format1"
 
 def fit_normal(**options):
     return mj.sample(normal, [0, 0], **{"data": normal_data(), "seed": 1, **options})
+
+
+@pytest.fixture(autouse=True)
+def short_blocks():
+    """So that small runs have many places to stop at."""
+    with mock.patch.object(chains, "_MOST_ROWS", 64):
+        yield
 
 
 @pytest.fixture
@@ -65,13 +74,13 @@ def funnel(x):
 
 
 CALLS = {
-    "automatic": lambda **o: fit_normal(ess=4000, **o),
+    "automatic": lambda **o: fit_normal(ess=8000, **o),
     "moments": lambda **o: fit_normal(keep="moments", draws=400, warmup=100, thin=2, **o),
     "escalating": lambda **o: mj.sample(funnel, np.zeros(6), ess=400, **{"seed": 1, **o}),
 }
 
 
-@pytest.mark.parametrize(("name", "blocks"), [("automatic", 2), ("moments", 3), ("escalating", 18)])
+@pytest.mark.parametrize(("name", "blocks"), [("automatic", 2), ("moments", 3), ("escalating", 12)])
 def test_a_run_stopped_again_and_again_ends_as_an_unbroken_one(name, blocks, tmp_path, stop_after):
     whole, stops, options = CALLS[name](), 0, {}
     for stops in range(7):
@@ -103,9 +112,10 @@ def test_ctrl_c_keeps_what_was_drawn(stop_after):
 
 SCRIPT = """
 import sys, mcmcjax as mj
-from mcmcjax.sampling import storage
+from mcmcjax.sampling import chains, storage
 from conftest import normal, normal_data
 storage.CHECKPOINT_SECONDS, storage.MOST_SHARE_OF_TIME = 0.0, 100.0
+chains._MOST_ROWS = 64
 mj.sample(normal, [0, 0], data=normal_data(), seed=1, draws=2000, store=sys.argv[1])
 """
 

@@ -72,8 +72,8 @@ class Captures:
             for route in _changes(earlier[key], self._readings[key])
         )
 
-    def has_changed(self) -> bool:
-        return self.now().differs_from(self._readings)
+    def has_changed_since(self, earlier: "Captures") -> bool:
+        return self.differs_from(earlier._readings)
 
     @contextlib.contextmanager
     def compiling_afresh_if_changed(self) -> Iterator[None]:

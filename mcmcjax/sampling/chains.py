@@ -180,7 +180,9 @@ class Chains(Resumable):
         per_step = self.evaluations_per_step * self.count
         brief = _WORK_PER_BLOCK[self._placement.on_cpu] // (per_step * self.model.work)
         affordable = (limit - self.evaluations) / per_step
-        return int(min(remaining, self._capacity, max(brief, 1), affordable))
+        # The cost of a transition is not known before the first block.
+        rows = self._capacity if self.carry.clock else min(self._capacity, _USUAL_ROWS)
+        return int(min(remaining, rows, max(brief, 1), affordable))
 
     def _account(self, launch: Launch) -> int:
         """Count the evaluations of a block, with the wait for the slowest chain."""

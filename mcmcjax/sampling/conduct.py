@@ -53,12 +53,13 @@ def _fit(run: Run, storage: Storage | None, captures: Captures) -> Fit:
 def _extend(run: Run, storage: Storage | None, captures: Captures, wanted: Length) -> Fit:
     if run.stage == "warmup":
         raise ValueError("The run was stopped before its kernel was tuned. Call sample again.")
-    if captures.has_changed():
+    earlier, captures = captures, captures.now()
+    if captures.has_changed_since(earlier):
         raise ValueError(
             "A global or captured value that the model reads has changed since this fit was made, "
             "so more draws would be from another posterior. Pass such values in `data`."
         )
-    captures, storage = captures.now(), storage and storage.bookmark()
+    storage = storage and storage.bookmark()
     with (
         captures.compiling_afresh_if_changed(),
         working_precision(run.chains.model.dtype, captures),

@@ -136,9 +136,11 @@ class Fit:
             return MeanAndVariance(
                 *map(self._layout.unravel, (summary["mean"], summary["sd"] ** 2))
             )
+        # In one order in memory, a live fit and a loaded one give the same last digits.
+        draws = jax.tree.map(np.ascontiguousarray, self.draws)
         return MeanAndVariance(
-            jax.tree.map(lambda leaf: leaf.mean((0, 1), dtype=float), self.draws),
-            jax.tree.map(lambda leaf: leaf.var((0, 1), dtype=float, ddof=1), self.draws),
+            jax.tree.map(lambda leaf: leaf.mean((0, 1), dtype=float), draws),
+            jax.tree.map(lambda leaf: leaf.var((0, 1), dtype=float, ddof=1), draws),
         )
 
     def summary(self) -> Summary:

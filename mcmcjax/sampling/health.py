@@ -86,7 +86,7 @@ class Health:
         may also be infinite, so this asks for a bounded ESS and is never a problem.
         """
         chosen = np.flatnonzero(self._record.is_real)
-        if self._record.length < 4 or self.ess >= _MOST_ESS_FOR_SD * self._target_ess:
+        if not len(chosen) or self.ess >= _MOST_ESS_FOR_SD * self._target_ess:
             return 0.0
         means, sds = self._record.kept.moments(clipped=False).halves(chosen)
         squares = (sds**2 + (means - means.mean((0, 1))) ** 2).reshape(-1, len(chosen))

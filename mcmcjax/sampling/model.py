@@ -59,13 +59,15 @@ _ADVICE_BY_MESSAGE = {
 }
 
 
-def traceable_models(target: Target, position: PyTree, dtype: Any) -> Iterator["Model"]:
+def traceable_models(
+    target: Target, position: PyTree, dtype: Any, captures: Captures
+) -> Iterator["Model"]:
     """The model in each precision to try, without those that its code was not written for."""
     errors = []
     candidates = _precisions(dtype)
     for candidate in candidates:
         try:
-            model = Model.of(target, position, candidate)
+            model = Model.of(target, position, candidate, captures)
         except TypeError as error:  # such as a float32 carry in `lax.scan`, fed float64
             errors.append(error)
         else:
@@ -122,10 +124,9 @@ class Model:
     uses_float32: bool
 
     @classmethod
-    def of(cls, target: Target, position: PyTree, dtype: np.dtype) -> Self:
-        # A copy, since the user may change the data in place while a fit can still be extended.
-        captures = Captures(target)
+    def of(cls, target: Target, position: PyTree, dtype: np.dtype, captures: Captures) -> Self:
         target = target.replace(copies_constants=True) if captures.wide_arrays else target
+        # A copy, since the user may change the data in place while a fit can still be extended.
         target = jax.tree.map(lambda leaf: _copy(leaf, dtype), target)
         position = cast_floats(position, dtype)
         _check_integers_fit(target, dtype)

@@ -14,6 +14,7 @@ from mcmcjax.core.kernel import left_support, statistics
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.resumable import Resumable
 from mcmcjax.core.target import Target
+from mcmcjax.kernels.gibbs import Gibbs
 from mcmcjax.kernels.halving import HalvingHMC
 from mcmcjax.kernels.harmonic import HarmonicHMC
 from mcmcjax.sampling.chains import Chains
@@ -50,7 +51,8 @@ class Record(Resumable):
         self._origin = jax.tree.leaves(chains.states.position)
         self.moved = [np.zeros(leaf.shape, bool) for leaf in self._origin]
         self._streaks, self.in_long_streaks = np.zeros(chains.count, int), 0
-        self._has_streaks = isinstance(chains.kernel, HarmonicHMC | HalvingHMC)
+        # Only the automatic sampler answers streaks, and these are its kernels.
+        self._has_streaks = isinstance(chains.kernel, HarmonicHMC | HalvingHMC | Gibbs)
         swaps = getattr(chains.blank_rows[1], "swaps", None)
         self.crossings = swaps and Crossings.none(*swaps.rate.shape[1:])
 

@@ -1,5 +1,6 @@
 """The function that most users call."""
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -57,7 +58,7 @@ def sample(
         data: any pytree. Its arrays are traced, so new data of the same shape compile nothing.
         constraints: such as `{"sigma": mj.constraints.positive}`. The Jacobian is added for you.
         kernel: None for the automatic sampler.
-        chains: None for 16 on a CPU, or 8 if gradients are costly, and up to 2,048 on an accelerator.
+        chains: None for 16 on a CPU (8 for a costly model), and up to 2,048 on an accelerator.
         ess: run until R-hat < 1.01, with this bulk and tail ESS, for every quantity.
         draws: instead of `ess`, exactly this many draws a chain. Problems are then warnings.
         warmup: transitions of warm-up. None for as many as it takes; 0 runs the kernel as given.
@@ -88,20 +89,14 @@ def sample(
 
     captures = Captures(target, kernel, observe)
     with captures.compiling_afresh_if_changed(), Progress(progress) as bar, ExitStack() as held:
-        models = traceable_models(target, take(first_points.positions, 0), dtype)
-        for attempt, model in enumerate(models):
+        for model in traceable_models(target, take(first_points.positions, 0), dtype, captures):
             if chains is None and starts is None:
                 first_points = first_points.counted_for(model)
             with working_precision(model.dtype, captures):
                 run = Run(model, kernel, first_points, settings)
-                if storage and attempt == 0:
-                    held.enter_context(
-                        storage.claimed(identity(model, kernel, first_points, settings))
-                    )
-                if storage and storage.has_given_up(model.dtype):
+                identify = functools.partial(identity, model, kernel, first_points, settings)
+                if storage and not storage.take_up(run, identify, held):
                     continue
-                if storage:
-                    storage.resume(run)
                 conduct(run, bar, storage, captures)
             if not (run.has_round_off and model.dtype == "float32"):
                 break

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
@@ -44,6 +44,7 @@ class Storage:
     def __init__(self, path: Any) -> None:
         self._store = Store(path, _CODEC)
         self._is_writer = jax.process_index() == 0
+        self._is_claimed = False
         self._resumed: Checkpoint | None = None
         self._pending: Any = None
         self._due, self._length = 0.0, 0
@@ -56,8 +57,21 @@ class Storage:
         seed = self.stored("seed")
         return np.array(seed, np.uint32) if isinstance(seed, list) else seed
 
+    def take_up(self, run: Run, identify: Callable[[], Any], held: contextlib.ExitStack) -> bool:
+        """Put a new run where the stored one stood, unless that has left its precision behind.
+
+        The first call claims the store, for as long as `held` lasts.
+        """
+        if not self._is_claimed:
+            held.enter_context(self._claimed(identify()))
+            self._is_claimed = True
+        if self._resumed and np.dtype(self._resumed.state["dtype"]) > run.chains.model.dtype:
+            return False
+        self._resume(run)
+        return True
+
     @contextlib.contextmanager
-    def claimed(self, identity: dict[str, Any]) -> Iterator[None]:
+    def _claimed(self, identity: dict[str, Any]) -> Iterator[None]:
         """Hold the store for a run, which must be the one in it, and read where that stood."""
         with self._store.locked() if self._is_writer else contextlib.nullcontext():
             stored = self._store.identity()
@@ -89,12 +103,7 @@ class Storage:
         twin._store, twin._pending, twin._resumed = copy.copy(self._store), None, None
         return twin
 
-    def has_given_up(self, dtype: np.dtype) -> bool:
-        """Whether the stored run has moved on from this precision to a higher one."""
-        return self._resumed is not None and np.dtype(self._resumed.state["dtype"]) > dtype
-
-    def resume(self, run: Run) -> None:
-        """Put a new run where the stored one stood."""
+    def _resume(self, run: Run) -> None:
         checkpoint, self._resumed = self._resumed, None
         if checkpoint is None or checkpoint.state["dtype"] != run.chains.model.dtype.name:
             return
