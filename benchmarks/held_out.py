@@ -204,7 +204,13 @@ def _on_a_grid(given, first, second):
 
 def _by_importance(log_density, guess, named, draws=20_000):
     found = scipy.optimize.minimize(lambda u: -log_density(u), guess, method="BFGS")
-    centre, shape = found.x, found.hess_inv
+    centre, steps = found.x, 1e-3 * np.eye(len(guess))
+    curvature = sum(
+        a * b * log_density(centre + a * steps[:, None] + b * steps)
+        for a in (1, -1)
+        for b in (1, -1)
+    )
+    shape = np.linalg.inv(-curvature / 4e-6)
     for count in draws // 8, draws // 8, draws:
         proposal = scipy.stats.multivariate_t(centre, shape, df=6, seed=count)
         u = proposal.rvs(count)

@@ -11,9 +11,9 @@ draws a fixed number, so its sampling time, and nothing else, is scaled down or 
 needs. Ours is the wall time of the default call, its checks included, and is never scaled down
 (it is scaled up like a peer's if ArviZ finds less than 1,000).
 
-ESS per gradient is that of the sampling phase, padded work included, and ours is the default call's.
-ESS per second is that of the sampling phase too. Ours includes its checks, and is the better of two
-runs of a fixed length like the peers': the default chains, and ChEES's 128 where gradients are cheap.
+ESS per gradient and per second are those of the sampling phase, padded work included. Our first is
+the default call's. Our second includes the checks, and is the better of two runs of a fixed length
+like the peers': with the default chains, and with ChEES's 128 where gradients are cheap.
 
 Every configuration runs the first seed. The peer that then leads in any figure runs the others too,
 until each figure's leader has run them all. A figure is the median over the seeds that were right.
