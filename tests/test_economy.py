@@ -25,6 +25,21 @@ def test_a_heavy_tail_lowers_the_frequency():
     assert fit.kernel.fine_share > 0.1
 
 
+@pytest.mark.parametrize("is_along_an_axis", [True, False])
+def test_a_heavy_tail_behind_a_normal_core_is_not_missed(is_along_an_axis):
+    direction = np.eye(10)[0] if is_along_an_axis else np.full(10, 10**-0.5)
+
+    def log_density(x):
+        """Along one direction, a twentieth of the mass has an sd of 4."""
+        u = x @ direction
+        return jnp.logaddexp(np.log(0.95), np.log(0.05 / 4) + u**2 * 15 / 32) - (x**2).sum() / 2
+
+    fits = [mj.sample(log_density, np.zeros(10), seed=seed) for seed in range(20)]
+    variances = np.array([(fit.draws @ direction).var() for fit in fits])
+    assert abs(variances.mean() - 1.75) < 4 * variances.std() / len(fits) ** 0.5
+    assert all(fit.kernel.frequency == 0 for fit in fits)
+
+
 def test_burn_in_ends_though_some_of_many_chains_keep_arriving():
     def log_density(x):
         """A negligible ledge, from which chains leak slowly to the mode."""

@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from mcmcjax.adaptation.adapter import Adapter
@@ -21,13 +22,15 @@ class Frequency(Adapter):
     """
 
     shortfall: float | Any = 0.0  # 1 − ω²
+    least_shortfall: float | Any = 0.0
     moves_per_gradient: float | Any = 0.0
 
     def begin(self, kernel: Any, phase: Any) -> tuple[Self, Any]:
         xp, is_burnt_in = namespace(self, phase), phase != int(Phase.BURN_IN)
+        shortfall = xp.maximum(self.shortfall, self.least_shortfall)
         return self, kernel.replace(
-            frequency=is_burnt_in * xp.sqrt(1 - self.shortfall),
-            fine_share=is_burnt_in * xp.minimum(self.shortfall, MOST_FINE_SHARE),
+            frequency=is_burnt_in * xp.sqrt(1 - shortfall),
+            fine_share=is_burnt_in * xp.minimum(shortfall, MOST_FINE_SHARE),
         )
 
     def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
@@ -44,4 +47,16 @@ class Frequency(Adapter):
         return self.replace(shortfall=xp.fmin(shortfall, 1.0), moves_per_gradient=moves)
 
     def is_ideal(self) -> Any:
-        return self.moves_per_gradient > 0.8
+        return self.moves_per_gradient > 0.8 and not self.least_shortfall
+
+
+def with_leapfrog(adapter: Adapter) -> Adapter:
+    """The adapter, with any frequency that it tunes held at zero."""
+
+    def is_frequency(node: Any) -> bool:
+        return isinstance(node, Frequency)
+
+    def held(node: Any) -> Any:
+        return node.replace(least_shortfall=1.0) if is_frequency(node) else node
+
+    return jax.tree.map(held, adapter, is_leaf=is_frequency)

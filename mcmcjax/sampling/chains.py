@@ -106,7 +106,7 @@ class Chains(Resumable):
     def evaluate(self, positions: PyTree) -> Any:
         """The states at one position for each chain."""
         if type(self.kernel) in _STANDS_STILL:
-            states = self._stand_at(positions)
+            states = self.stand_at(positions)
             if np.isfinite(states.log_density).all():
                 return states
         self.evaluations += self.count
@@ -116,9 +116,21 @@ class Chains(Resumable):
             states = initial_states(kernel, self._setting.target, positions, self._setting.spread)
             return jax.device_get(states)
 
+    def stand_at(self, positions: PyTree) -> Point:
+        """The states at usable positions, without compiling the density a second time.
+
+        With Σ = 0 a chain proposes its own point, and from a density of zero it accepts.
+        """
+        still = self.kernel.replace(covariance=jax.tree.map(np.zeros_like, self.kernel.covariance))
+        launch = self._launch(
+            self.carry._replace(kernel=still, states=self._unevaluated(positions)), 1
+        )
+        self._account(launch)
+        return jax.tree.map(np.asarray, launch.carry().states)
+
     def log_density_at(self, positions: PyTree) -> np.ndarray:
         """The log density at one position for each chain; not finite where a chain cannot stand."""
-        evaluate = self._stand_at if type(self.kernel) in _STANDS_STILL else self.evaluate
+        evaluate = self.stand_at if type(self.kernel) in _STANDS_STILL else self.evaluate
         return np.asarray(evaluate(positions).log_density)
 
     def start(self, kernel: Kernel, states: Any, tune: bool) -> None:
@@ -137,6 +149,9 @@ class Chains(Resumable):
     def change_kernel(self, kernel: Kernel) -> None:
         """Go on with the same adapter and a kernel of the same structure, so the same program."""
         self._adopt(self.carry.adapter, kernel)
+
+    def change_adapter(self, adapter: Adapter) -> None:
+        self._adopt(adapter, self.kernel)
 
     def begin(self, phase: Phase) -> None:
         self._is_lean = phase == Phase.SAMPLE and count_values(self.states) >= _LEAN_FROM
@@ -224,18 +239,6 @@ class Chains(Resumable):
         start = time.perf_counter()
         yield
         self.compile_seconds += time.perf_counter() - start
-
-    def _stand_at(self, positions: PyTree) -> Point:
-        """The states at usable positions, without compiling the density a second time.
-
-        With Σ = 0 a chain proposes its own point, and from a density of zero it accepts.
-        """
-        still = self.kernel.replace(covariance=jax.tree.map(np.zeros_like, self.kernel.covariance))
-        launch = self._launch(
-            self.carry._replace(kernel=still, states=self._unevaluated(positions)), 1
-        )
-        self._account(launch)
-        return jax.tree.map(np.asarray, launch.carry().states)
 
     def _unevaluated(self, positions: PyTree) -> Point:
         layout = continuous_layout(self.kernel, self.model.target, positions, batch_axes=1)

@@ -18,6 +18,7 @@ from mcmcjax.sampling.settings import Length
 # With a fixed length, only an ESS too small for the diagnostics to be reliable is a problem.
 LEAST_ESS = 400
 _LATEST_FIRST_CHECK = 2000  # draws a chain
+_WARY_LENGTH = 4
 _MEMORY_OPTIONS = 'Use thin=, observe= or keep="moments", or fewer chains'
 
 
@@ -59,10 +60,14 @@ class Goal(Resumable):
                 f"this machine has {gigabytes(host_memory())}. {_MEMORY_OPTIONS}."
             )
 
-    def plan(self, limit: float, fault: Problem | None, watch: bool) -> None:
-        """Prepare to draw. A run of a fixed length is checked before its end only if `watch`ed."""
+    def plan(self, limit: float, fault: Problem | None, watch: bool, wary: bool) -> None:
+        """Prepare to draw. A run of a fixed length is checked before its end only if `watch`ed.
+
+        A `wary` run is checked later, since a short one may pass by missing a rare excursion.
+        """
         self.limit, self.fault, draws = limit, fault, self.wanted.draws
-        first = max(min(self.least_length, _LATEST_FIRST_CHECK), self._record.length)
+        least = self.least_length * (_WARY_LENGTH if wary else 1)
+        first = max(min(least, _LATEST_FIRST_CHECK), self._record.length)
         self._next_check = first if draws is None else min(first if watch else draws, draws)
 
     def fill(self) -> Iterator[Step]:

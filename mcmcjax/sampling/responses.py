@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from mcmcjax.core.arrays import PyTree
+from mcmcjax.core.arrays import PyTree, is_continuous
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.resumable import Resumable
 from mcmcjax.kernels.automatic import AUTOMATIC_ACCEPTANCE, kernel_for
@@ -63,7 +63,9 @@ class Responses(Resumable):
             return self._named
         if self.has_escalated:
             return kernel_for(self._position, HalvingHMC(target_acceptance=AUTOMATIC_ACCEPTANCE))
-        return kernel_for(self._position, HarmonicHMC())
+        if all(map(is_continuous, jax.tree.leaves(self._position))):
+            return HarmonicHMC()
+        return kernel_for(self._position, HMC(target_acceptance=AUTOMATIC_ACCEPTANCE))
 
     def exhausted(self) -> Self:
         """A copy that makes no more changes."""

@@ -110,7 +110,7 @@ class Run(Resumable):
 
     def _plan_draws(self, fault: Problem | None, spent: int) -> None:
         limit = spent + self._budget(is_open_ended=self.goal.wanted.draws is None)
-        self.goal.plan(limit, fault, watch=bool(self._responses))
+        self.goal.plan(limit, fault, watch=bool(self._responses), wary=self.warm_up.has_heavy_tail)
         self.stage, self.problems = "sampling", ()
 
     def _warm_up(self) -> Iterator[Step]:

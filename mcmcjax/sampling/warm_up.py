@@ -8,10 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from mcmcjax.adaptation.frequency import with_leapfrog
 from mcmcjax.adaptation.schedule import Stage, burn_in_steps, fixed_schedule, window_rows
 from mcmcjax.adaptation.window import Phase, Window
 from mcmcjax.core.arrays import count_values, is_continuous, rebuild
 from mcmcjax.core.resumable import Resumable
+from mcmcjax.kernels.harmonic import HarmonicHMC
 from mcmcjax.sampling.burn_in import BurnIn
 from mcmcjax.sampling.chains import Chains
 from mcmcjax.sampling.faults import find_fault
@@ -19,9 +21,11 @@ from mcmcjax.sampling.problems import Problem
 from mcmcjax.sampling.progress import Step
 from mcmcjax.sampling.round_off import find_round_off
 from mcmcjax.sampling.stretch import Tally
+from mcmcjax.sampling.tails import has_heavy_tail
 
 LONGEST_BURN_IN = 3000  # in units of the kernel's memory
 MOST_TUNING_WINDOWS = 5
+_FEW_STEPS = 3  # with more, the two integrators follow much the same path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +47,13 @@ class WarmUp(Resumable):
     """Tunes the kernel of some chains, window by window, as often as it is asked to."""
 
     saved = (
-        *("problem", "_burn_in", "_history", "_events"),
+        *("problem", "has_heavy_tail", "_burn_in", "_history", "_events"),
         *("_steps", "_limit", "_thoroughness", "_windows", "_stage", "_rows", "_tally"),
     )
 
     def __init__(self, chains: Chains, superchains: Any, rng: np.random.Generator) -> None:
-        self._chains = chains
+        self._chains, self._rng = chains, rng
+        self.has_heavy_tail = False
         self._burn_in = BurnIn(chains, superchains, rng, self.note)
         self._history: tuple[tuple[str, int, float, float, float], ...] = ()
         self._events: tuple[str, ...] = ()
@@ -123,6 +128,8 @@ class WarmUp(Resumable):
         window = Window.of(states, infos, filled, phase, min(stride / chains.memory, 1.0))
         if phase < Phase.SETTLE:
             chains.refit(window)
+        if phase == Phase.TUNE:
+            self._look_at_tails(window)
         if phase == Phase.BURN_IN:
             self._burn_in.observe(window, steps)
         self._windows += phase == Phase.TUNE or self._steps is not None
@@ -131,6 +138,18 @@ class WarmUp(Resumable):
         if stage is None if self._steps else (phase, self._windows) == (Phase.TUNE, 1):
             self.problem = find_round_off(chains, window)
         return None if self.problem else stage
+
+    def _look_at_tails(self, window: Window) -> None:
+        """The leapfrog overshoots, and so finds a heavy tail several times as often."""
+        chains = self._chains
+        may_miss = (
+            type(chains.kernel) is HarmonicHMC
+            and not self.has_heavy_tail
+            and chains.evaluations_per_step < _FEW_STEPS
+        )
+        if may_miss and has_heavy_tail(chains, window, self._rng):
+            self.has_heavy_tail = True
+            chains.change_adapter(with_leapfrog(chains.carry.adapter))
 
     def _next_stage(self, last: Phase | None) -> Stage | None:
         chains, burn_in, memory = self._chains, self._burn_in, self._chains.memory
