@@ -22,7 +22,7 @@ def test_near_a_normal_one_gradient_gives_about_one_draw():
 def test_a_heavy_tail_lowers_the_frequency():
     fit = mj.sample(mj.targets.Student(2), np.zeros(2), seed=1)
     assert fit.kernel.frequency < 0.9
-    assert fit.kernel.fine_share > 0.1
+    assert fit.kernel.fine_share > 0.04
 
 
 @pytest.mark.parametrize("is_along_an_axis", [True, False])

@@ -11,7 +11,7 @@ from mcmcjax.adaptation.window import Phase, Window
 from mcmcjax.core.arrays import namespace, take, when
 from mcmcjax.core.preconditioner import Preconditioner
 
-MOST_FINE_SHARE = 0.15
+MOST_FINE_SHARE = 0.05
 
 
 class Frequency(Adapter):
