@@ -3,15 +3,15 @@
     python -m benchmarks.transitions
 
 The target is a standard normal in float32, and the step sizes are the theory's. HMC takes five
-leapfrog steps. Everyone keeps every draw, with its acceptance rate. The figure is the median of
-three calls after the one that compiles. That of `sample` is the whole call, its checks included.
+leapfrog steps. Everyone keeps every draw, with its acceptance rate. The samplers take turns in three
+rounds, and the figure is the median over rounds of the faster of two calls after the one that
+compiles. That of `sample` is the whole call, its checks included.
 BlackJAX gets the best of three ways to run it: `vmap` inside or outside `scan` on one device, and
 the chains shared between two CPU devices.
 """
 
 import functools
 import itertools
-import statistics
 import time
 import warnings
 
@@ -110,7 +110,7 @@ def run_sampler(sampler, cases):
         starts = np.random.default_rng(0).standard_normal((chains, size), np.float32)
         starts = starts if leaves == 1 else np.split(starts, leaves, axis=1)
         run = SAMPLERS[sampler](KERNELS[kernel], starts, steps)
-        rates.append(chains * steps / statistics.median([_seconds(run, s) for s in range(4)][1:]))
+        rates.append(chains * steps / min([_seconds(run, seed) for seed in range(3)][1:]))
     return {"outcome": "right", "rates": rates}
 
 
@@ -141,7 +141,7 @@ def main():
     )
     options = parser.parse_args()
     results = Results(options.output)
-    for sampler in [] if options.report else options.samplers:
+    for turn, sampler in itertools.product(range(0 if options.report else 3), options.samplers):
         shapes = [s for s in options.shapes if s in BATCHES or not sampler.endswith("sample")]
         cases = list(itertools.product(options.kernels, shapes))
         result = in_fresh_process(run_sampler, {"sampler": sampler, "cases": cases}, 900)
@@ -149,7 +149,7 @@ def main():
             raise SystemExit(result["message"])
         for case, rate in zip(cases, result["rates"], strict=True):
             measured = {"outcome": "right", "rate": rate}
-            results.add({"case": ", ".join(case), "sampler": sampler}, measured)
+            results.add({"case": ", ".join(case), "sampler": sampler, "turn": turn}, measured)
     print(report(results))
 
 
