@@ -28,7 +28,7 @@ from benchmarks.comparison import Measure, compare, contest
 from benchmarks.results import Results, option_parser
 from benchmarks.samplers import OURS, Flat, start_jax
 from benchmarks.worker import Worker
-from mcmcjax.sampling.chains import Chains
+from mcmcjax.sampling.motion.chains import Chains
 
 LOW_BIAS = 0.01
 GRADIENTS = Measure("gradients", "Gradients a chain", min)

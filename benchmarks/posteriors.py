@@ -17,10 +17,12 @@ like the peers': with the default chains, and with ChEES's 128 where gradients a
 
 Every configuration runs the first seed. The peer that then leads in any figure runs the others too,
 until each figure's leader has run them all. A figure is the median over the seeds that were right.
+A picture of the leads is written beside --output.
 """
 
 from benchmarks import catalogue, ess
 from benchmarks.comparison import Measure, compare, contest
+from benchmarks.picture import draw_leads
 from benchmarks.results import Results, markdown, option_parser
 from benchmarks.samplers import OURS, PEERS, Flat, start_jax
 from benchmarks.worker import in_fresh_process
@@ -122,6 +124,7 @@ def main():
     for posterior in [] if options.report else options.posteriors:
         race(results, posterior, options)
     print(report(results))
+    draw_leads(results, MEASURES, options.output.with_suffix(".png"))
 
 
 if __name__ == "__main__":

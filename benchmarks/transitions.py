@@ -3,8 +3,8 @@
     python -m benchmarks.transitions
 
 The target is a standard normal in float32, and the step sizes are the theory's. HMC takes five
-leapfrog steps. Everyone keeps every draw, with its acceptance rate. The samplers take turns in three
-rounds, and the figure is the median over rounds of the faster of two calls after the one that
+leapfrog steps. Everyone keeps every draw, with its acceptance rate. The samplers take turns in
+three rounds, and the figure is the median over rounds of the faster of two calls after the one that
 compiles. That of `sample` is the whole call, its checks included.
 BlackJAX gets the best of three ways to run it: `vmap` inside or outside `scan` on one device, and
 the chains shared between two CPU devices.

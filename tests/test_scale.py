@@ -12,7 +12,7 @@ import pytest
 from conftest import assert_normal, assert_same, normal, normal_data
 
 import mcmcjax as mj
-from mcmcjax.sampling import chains, placement
+from mcmcjax.sampling.motion import chains, placement
 
 # Most runs here have a fixed length, too short to be judged.
 pytestmark = pytest.mark.filterwarnings("ignore::mcmcjax.SamplingWarning")

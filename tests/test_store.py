@@ -18,7 +18,7 @@ import xarray
 from conftest import assert_same, normal, normal_data, standard_normal
 
 import mcmcjax as mj
-from mcmcjax.sampling import chains
+from mcmcjax.sampling.motion import chains
 from mcmcjax.sampling.progress import Progress
 
 # Most runs here have a fixed length, too short to be judged.
@@ -112,7 +112,8 @@ def test_ctrl_c_keeps_what_was_drawn(stop_after):
 
 SCRIPT = """
 import sys, mcmcjax as mj
-from mcmcjax.sampling import chains, storage
+from mcmcjax.sampling.motion import chains
+from mcmcjax.sampling import storage
 from conftest import normal, normal_data
 storage.CHECKPOINT_SECONDS, storage.MOST_SHARE_OF_TIME = 0.0, 100.0
 chains._MOST_ROWS = 64

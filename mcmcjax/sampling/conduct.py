@@ -7,9 +7,9 @@ import traceback
 import warnings
 from pathlib import Path
 
-from mcmcjax.sampling.captures import Captures
 from mcmcjax.sampling.fit import Fit
-from mcmcjax.sampling.model import working_precision
+from mcmcjax.sampling.inputs.captures import Captures
+from mcmcjax.sampling.inputs.model import working_precision
 from mcmcjax.sampling.problems import Interrupted, SamplingError, SamplingWarning
 from mcmcjax.sampling.progress import Progress
 from mcmcjax.sampling.run import Run

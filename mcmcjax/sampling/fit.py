@@ -13,15 +13,15 @@ from mcmcjax.core.arrays import PyTree, take
 from mcmcjax.core.data import unpack
 from mcmcjax.core.kernel import Fault
 from mcmcjax.core.layout import Layout, named_leaves
-from mcmcjax.sampling.captures import Captures
-from mcmcjax.sampling.crossings import Exchange
-from mcmcjax.sampling.draws import Draws
-from mcmcjax.sampling.model import FLOAT32, FLOAT64, explaining, working_precision
+from mcmcjax.sampling.inputs.captures import Captures
+from mcmcjax.sampling.inputs.model import FLOAT32, FLOAT64, explaining, working_precision
 from mcmcjax.sampling.problems import Problem
+from mcmcjax.sampling.records.crossings import Exchange
+from mcmcjax.sampling.records.draws import Draws
 from mcmcjax.sampling.run import Run
 from mcmcjax.sampling.settings import Length
+from mcmcjax.sampling.stages.warm_up import Tuning
 from mcmcjax.sampling.summary import COLUMNS, Summary
-from mcmcjax.sampling.warm_up import Tuning
 
 UNFINISHED = Problem(
     "unfinished",

@@ -10,10 +10,10 @@ from mcmcjax.core.arrays import PyTree, cast_floats, take
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.version import VERSION
-from mcmcjax.sampling.model import Model, working_precision
-from mcmcjax.sampling.record import recorded
+from mcmcjax.sampling.inputs.model import Model, working_precision
+from mcmcjax.sampling.inputs.starts import Starts
+from mcmcjax.sampling.records.record import recorded
 from mcmcjax.sampling.settings import Settings
-from mcmcjax.sampling.starts import Starts
 from mcmcjax.sampling.storage import plain_seed
 
 

@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from mcmcjax.adaptation.window import Phase
 from mcmcjax.core.kernel import Fault
-from mcmcjax.sampling.stretch import Tally
+from mcmcjax.sampling.motion.stretch import Tally
 
 _TITLES = ("burn-in", "tuning", "tuning", "sampling")
 _OPEN_ENDED = "{desc}, {n_fmt} steps in {elapsed}{postfix}"

@@ -9,16 +9,17 @@ from typing import Any, Self
 from mcmcjax.core.arrays import take
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.resumable import Resumable
-from mcmcjax.sampling.chains import Chains
-from mcmcjax.sampling.goal import Goal
-from mcmcjax.sampling.model import Model, explaining
+from mcmcjax.sampling.checks.symptoms import final_problems
+from mcmcjax.sampling.inputs.model import Model, explaining
+from mcmcjax.sampling.inputs.starts import Starts
+from mcmcjax.sampling.motion.chains import Chains
 from mcmcjax.sampling.problems import Problem
 from mcmcjax.sampling.progress import Step
-from mcmcjax.sampling.record import Record
-from mcmcjax.sampling.responses import Responses
+from mcmcjax.sampling.records.record import Record
 from mcmcjax.sampling.settings import Length, Settings, default_budget
-from mcmcjax.sampling.starts import Starts
-from mcmcjax.sampling.warm_up import WarmUp
+from mcmcjax.sampling.stages.goal import Goal
+from mcmcjax.sampling.stages.responses import Responses
+from mcmcjax.sampling.stages.warm_up import WarmUp
 
 WARM_UP_SHARE = 0.5  # of the budget that is left
 
@@ -125,14 +126,14 @@ class Run(Resumable):
         # Starting over takes at least as much again.
         can_start_over = 2 * self.chains.evaluations < goal.limit and not goal.fault
         if can_start_over and (
-            event := self._responses.respond(self.chains, self.record, health, goal.least_length)
+            event := self._responses.respond(self.chains, health, goal.least_length)
         ):
             self.warm_up.note(event)
             self.seconds = {"warmup": sum(self.seconds.values()), "sampling": 0.0}
             self._new_record(goal.wanted)
             self._plan_warm_up()
         elif not goal.goes_on(health):
-            self.problems = (goal.fault,) if goal.fault else health.problems(goal.stopped_by)
+            self.problems = (goal.fault,) if goal.fault else final_problems(health, goal.stopped_by)
             self.record.kept.release()
             self.stage = "done"
 

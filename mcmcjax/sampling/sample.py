@@ -8,15 +8,15 @@ from typing import Any
 from mcmcjax.core.arrays import PyTree, take
 from mcmcjax.core.kernel import Kernel, check_kernel
 from mcmcjax.core.target import Target
-from mcmcjax.sampling.captures import Captures
 from mcmcjax.sampling.conduct import conduct, right_or_loud
 from mcmcjax.sampling.fit import Fit
 from mcmcjax.sampling.identity import identity
-from mcmcjax.sampling.model import traceable_models, working_precision
+from mcmcjax.sampling.inputs.captures import Captures
+from mcmcjax.sampling.inputs.model import traceable_models, working_precision
+from mcmcjax.sampling.inputs.starts import Starts
 from mcmcjax.sampling.progress import Progress
 from mcmcjax.sampling.run import Run
 from mcmcjax.sampling.settings import Length, Settings
-from mcmcjax.sampling.starts import Starts
 from mcmcjax.sampling.storage import Storage
 
 DEFAULT_ESS = 1000

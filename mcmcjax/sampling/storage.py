@@ -12,14 +12,14 @@ import numpy as np
 from mcmcjax.adaptation.schedule import Stage
 from mcmcjax.core.layout import Layout, named_leaves, path_name
 from mcmcjax.core.noise import seed_of
-from mcmcjax.sampling.crossings import Crossings, Exchange
-from mcmcjax.sampling.draws import Draws
 from mcmcjax.sampling.fit import Cost, Fit
+from mcmcjax.sampling.motion.stretch import Tally
 from mcmcjax.sampling.problems import Problem
+from mcmcjax.sampling.records.crossings import Crossings, Exchange
+from mcmcjax.sampling.records.draws import Draws
 from mcmcjax.sampling.run import Run
 from mcmcjax.sampling.settings import Length
-from mcmcjax.sampling.stretch import Tally
-from mcmcjax.sampling.warm_up import Tuning
+from mcmcjax.sampling.stages.warm_up import Tuning
 from mcmcjax.store import Checkpoint, Codec, Store, StoreError
 
 CHECKPOINT_SECONDS = 1.0

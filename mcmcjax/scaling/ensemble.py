@@ -10,8 +10,8 @@ from mcmcjax.core.arrays import Array, PyTree
 from mcmcjax.core.data import as_array, is_number_list
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.target import LogDensity, Target
-from mcmcjax.sampling.captures import Captures
-from mcmcjax.sampling.model import FLOAT32, FLOAT64, explaining, working_precision
+from mcmcjax.sampling.inputs.captures import Captures
+from mcmcjax.sampling.inputs.model import FLOAT32, FLOAT64, explaining, working_precision
 
 LEAST_CHAINS = 8
 # An error of this sd in the log density moves an acceptance rate by about 1e-4.

@@ -15,7 +15,7 @@ from mcmcjax.core.noise import seed_of
 from mcmcjax.core.target import Target
 from mcmcjax.driver.pure import run
 from mcmcjax.sampling.fit import Fit
-from mcmcjax.sampling.model import working_precision
+from mcmcjax.sampling.inputs.model import working_precision
 from mcmcjax.sampling.settings import checked_seed
 from mcmcjax.scaling import theory
 from mcmcjax.scaling.ensemble import LEAST_CHAINS, Ensemble, seed_words

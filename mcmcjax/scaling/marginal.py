@@ -10,7 +10,7 @@ import numpy as np
 
 from mcmcjax.core.arrays import Array
 from mcmcjax.core.target import Target
-from mcmcjax.sampling.model import explaining
+from mcmcjax.sampling.inputs.model import explaining
 from mcmcjax.scaling.mesh import LARGEST, SMALLEST, Vectorised, finite_or_zero, mesh
 
 _CHUNK = 4096

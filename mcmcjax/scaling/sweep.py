@@ -24,8 +24,8 @@ from mcmcjax.core.layout import Layout
 from mcmcjax.core.noise import Noise
 from mcmcjax.core.precision import platform
 from mcmcjax.core.target import Target
-from mcmcjax.sampling.captures import Captures
-from mcmcjax.sampling.model import explaining, working_precision
+from mcmcjax.sampling.inputs.captures import Captures
+from mcmcjax.sampling.inputs.model import explaining, working_precision
 from mcmcjax.scaling.ensemble import Ensemble
 
 T = TypeVar("T")

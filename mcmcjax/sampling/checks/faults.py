@@ -10,10 +10,10 @@ from mcmcjax.core.euclidean import Point
 from mcmcjax.core.kernel import Fault
 from mcmcjax.core.layout import named_leaves
 from mcmcjax.sampling import describe
-from mcmcjax.sampling.chains import Chains
+from mcmcjax.sampling.checks.runaway import find_runaway
+from mcmcjax.sampling.motion.chains import Chains
+from mcmcjax.sampling.motion.stretch import Stretch
 from mcmcjax.sampling.problems import Problem
-from mcmcjax.sampling.runaway import find_runaway
-from mcmcjax.sampling.stretch import Stretch
 
 # Where proposals cannot be rebuilt: a larger share of NaN gradients is no mere overflow in a tail.
 _TOLERATED_NAN_GRADIENTS = 0.002

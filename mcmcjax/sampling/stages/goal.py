@@ -7,12 +7,13 @@ from typing import Any
 from mcmcjax.adaptation.window import Phase
 from mcmcjax.core.machine import gigabytes, host_memory
 from mcmcjax.core.resumable import Resumable
-from mcmcjax.sampling.chains import Chains
-from mcmcjax.sampling.faults import find_fault
-from mcmcjax.sampling.health import Health
+from mcmcjax.sampling.checks.faults import find_fault
+from mcmcjax.sampling.checks.health import Health
+from mcmcjax.sampling.checks.symptoms import lasting_problem
+from mcmcjax.sampling.motion.chains import Chains
 from mcmcjax.sampling.problems import Problem
 from mcmcjax.sampling.progress import Step
-from mcmcjax.sampling.record import Record
+from mcmcjax.sampling.records.record import Record
 from mcmcjax.sampling.settings import Length
 
 # With a fixed length, only an ESS too small for the diagnostics to be reliable is a problem.
@@ -98,7 +99,7 @@ class Goal(Resumable):
             self.stopped_by = f"{draws} draws a chain" if is_whole else self._budget
             return False
         growth = health.growth_for_sd if health.converged and draws is None else health.growth
-        if draws is None and (growth < 1 or health.lasting_problem() or self._is_hopeless(health)):
+        if draws is None and (growth < 1 or lasting_problem(health) or self._is_hopeless(health)):
             self.stopped_by = self.stopped_by or f"{self._record.length} draws a chain"
             return False
         # A little more than the estimate, since falling just short costs another check.

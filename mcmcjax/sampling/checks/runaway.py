@@ -8,7 +8,7 @@ from mcmcjax.core.arrays import PyTree, is_continuous
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.layout import Layout
 from mcmcjax.sampling import describe
-from mcmcjax.sampling.chains import Chains
+from mcmcjax.sampling.motion.chains import Chains
 from mcmcjax.sampling.problems import Problem
 
 # No proper posterior in any sensible unit reaches these, and their squares are still finite.

@@ -31,10 +31,10 @@ from mcmcjax.kernels.hmc import HMC
 from mcmcjax.kernels.mala import MALA
 from mcmcjax.kernels.random_walk import RandomWalk
 from mcmcjax.kernels.tempering import Tempering
-from mcmcjax.sampling import host_noise
-from mcmcjax.sampling.model import Model
-from mcmcjax.sampling.placement import Launch, Placement
-from mcmcjax.sampling.stretch import Stretch
+from mcmcjax.sampling.inputs.model import Model
+from mcmcjax.sampling.motion import host_noise
+from mcmcjax.sampling.motion.placement import Launch, Placement
+from mcmcjax.sampling.motion.stretch import Stretch
 
 _USUAL_ROWS, _MOST_ROWS = 64, 512
 # By whether it runs on a CPU: the numbers that a block may record, and those that it may compute,

@@ -9,7 +9,7 @@ from mcmcjax.core.arrays import PyTree, take
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.resumable import Resumable
 from mcmcjax.diagnostics.quantities import Quantities, each_quantity
-from mcmcjax.sampling.moments import Moments
+from mcmcjax.sampling.records.moments import Moments
 
 SHORT_CHAIN = 100
 

@@ -15,9 +15,9 @@ from mcmcjax.kernels.harmonic import HarmonicHMC
 from mcmcjax.kernels.hmc import HMC
 from mcmcjax.kernels.nuts import NUTS
 from mcmcjax.kernels.tempering import Tempering
-from mcmcjax.sampling.chains import Chains
-from mcmcjax.sampling.health import TOLERATED_DIVERGENCES, Health
-from mcmcjax.sampling.record import Record
+from mcmcjax.sampling.checks.health import Health
+from mcmcjax.sampling.checks.symptoms import TOLERATED_DIVERGENCES, lasting_problem
+from mcmcjax.sampling.motion.chains import Chains
 from mcmcjax.sampling.settings import Settings
 
 CAUTIOUS_ACCEPTANCE = 0.95
@@ -73,9 +73,9 @@ class Responses(Resumable):
         twin._can_slow_down = twin._can_escalate = twin._can_retune = False
         return twin
 
-    def respond(self, chains: Chains, record: Record, health: Health, least: int) -> str | None:
+    def respond(self, chains: Chains, health: Health, least: int) -> str | None:
         """Change the chains' kernel if that may help, and say why. They must then warm up again."""
-        kind = self._trouble(record, health, least) if self else None
+        kind = self._trouble(health, least) if self else None
         if kind not in _SYMPTOMS:
             return None
         symptom = _SYMPTOMS[kind]
@@ -96,9 +96,10 @@ class Responses(Resumable):
             return f"tuned again with longer windows, for {symptom}."
         return None
 
-    def _trouble(self, record: Record, health: Health, least: int) -> str | None:
-        if problem := health.lasting_problem():
+    def _trouble(self, health: Health, least: int) -> str | None:
+        if problem := lasting_problem(health):
             return problem.kind
+        record = health.record
         transitions = record.tally.steps * record.chains
         if self._named is None and record.in_long_streaks > TOLERATED_DIVERGENCES * transitions:
             return "stuck"

@@ -7,7 +7,7 @@ from mcmcjax.adaptation.window import Window
 from mcmcjax.core.arrays import is_continuous
 from mcmcjax.core.euclidean import Point
 from mcmcjax.sampling import describe
-from mcmcjax.sampling.chains import Chains
+from mcmcjax.sampling.motion.chains import Chains
 from mcmcjax.sampling.problems import Problem
 
 # An error of this sd in the log density changes probabilities by a tenth.

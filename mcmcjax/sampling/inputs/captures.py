@@ -28,7 +28,7 @@ _MOST_FUNCTIONS = 256  # bounds the memory of a loop that makes a new function e
 _DEEPEST = 12
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[1]),
+    str(Path(__file__).parents[2]),
 )
 
 

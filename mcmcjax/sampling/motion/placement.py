@@ -15,7 +15,7 @@ from mcmcjax.core.arrays import PyTree, is_continuous, take
 from mcmcjax.core.machine import count_cores, working_memory
 from mcmcjax.driver.block import Carry, Setting, block
 from mcmcjax.driver.spread import AXIS, Spread
-from mcmcjax.sampling.model import Model
+from mcmcjax.sampling.inputs.model import Model
 
 # A core gets a slice of its own if that has this many numbers to compute in each evaluation.
 _LEAST_WORK_FOR_A_CORE = 1 << 16

@@ -17,12 +17,12 @@ from mcmcjax.core.target import Target
 from mcmcjax.kernels.gibbs import Gibbs
 from mcmcjax.kernels.halving import HalvingHMC
 from mcmcjax.kernels.harmonic import HarmonicHMC
-from mcmcjax.sampling.chains import Chains
-from mcmcjax.sampling.crossings import Crossings
-from mcmcjax.sampling.draws import Draws
-from mcmcjax.sampling.model import explaining
-from mcmcjax.sampling.moments import Moments
-from mcmcjax.sampling.stretch import Stretch, Tally
+from mcmcjax.sampling.inputs.model import explaining
+from mcmcjax.sampling.motion.chains import Chains
+from mcmcjax.sampling.motion.stretch import Stretch, Tally
+from mcmcjax.sampling.records.crossings import Crossings
+from mcmcjax.sampling.records.draws import Draws
+from mcmcjax.sampling.records.moments import Moments
 
 LONG_STREAK = 12  # rejections in a row
 

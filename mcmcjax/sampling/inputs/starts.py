@@ -19,7 +19,7 @@ from mcmcjax.core.target import Target
 from mcmcjax.kernels.enumerate import Enumerate
 from mcmcjax.kernels.gibbs import Gibbs
 from mcmcjax.sampling.describe import NAN_GRADIENT_REMEDY, describe_point, non_finite_gradient
-from mcmcjax.sampling.model import Model
+from mcmcjax.sampling.inputs.model import Model
 from mcmcjax.sampling.settings import default_chains
 
 RADIUS = 2.0

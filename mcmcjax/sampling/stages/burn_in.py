@@ -9,8 +9,8 @@ from mcmcjax.adaptation.window import Window, typical_drop
 from mcmcjax.core.arrays import take
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.resumable import Resumable
-from mcmcjax.sampling.chains import Chains
 from mcmcjax.sampling.describe import listing
+from mcmcjax.sampling.motion.chains import Chains
 
 
 class BurnIn(Resumable):

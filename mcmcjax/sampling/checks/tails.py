@@ -10,7 +10,7 @@ import numpy as np
 
 from mcmcjax.adaptation.window import Window
 from mcmcjax.core.arrays import SMALLEST
-from mcmcjax.sampling.chains import Chains
+from mcmcjax.sampling.motion.chains import Chains
 
 # One point in twelve lies beyond _FAR sds on any given side, so 64 rarely miss it.
 _POINTS, _SPREAD, _FAR = 64, 2.5, 3.5

@@ -16,8 +16,8 @@ from mcmcjax.core.arrays import PyTree, cast_floats, count_values, is_continuous
 from mcmcjax.core.layout import named_leaves
 from mcmcjax.core.precision import full_matmul_precision
 from mcmcjax.core.target import Target
-from mcmcjax.sampling.captures import Captures
-from mcmcjax.sampling.indexing import call, check_indices
+from mcmcjax.sampling.inputs.captures import Captures
+from mcmcjax.sampling.inputs.indexing import call, check_indices
 
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 _VECTORS_OF_A_KERNEL = 16

@@ -14,14 +14,14 @@ from mcmcjax.adaptation.window import Phase, Window
 from mcmcjax.core.arrays import count_values, is_continuous, rebuild
 from mcmcjax.core.resumable import Resumable
 from mcmcjax.kernels.harmonic import HarmonicHMC
-from mcmcjax.sampling.burn_in import BurnIn
-from mcmcjax.sampling.chains import Chains
-from mcmcjax.sampling.faults import find_fault
+from mcmcjax.sampling.checks.faults import find_fault
+from mcmcjax.sampling.checks.round_off import find_round_off
+from mcmcjax.sampling.checks.tails import has_heavy_tail
+from mcmcjax.sampling.motion.chains import Chains
+from mcmcjax.sampling.motion.stretch import Tally
 from mcmcjax.sampling.problems import Problem
 from mcmcjax.sampling.progress import Step
-from mcmcjax.sampling.round_off import find_round_off
-from mcmcjax.sampling.stretch import Tally
-from mcmcjax.sampling.tails import has_heavy_tail
+from mcmcjax.sampling.stages.burn_in import BurnIn
 
 LONGEST_BURN_IN = 3000  # in units of the kernel's memory
 MOST_TUNING_WINDOWS = 5

@@ -1,0 +1,1 @@
+"""The ways in which a run may be wrong, and how each is noticed."""

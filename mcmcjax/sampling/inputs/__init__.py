@@ -1,0 +1,1 @@
+"""What the user gave, checked and made ready: the model and the starts."""

@@ -1,0 +1,1 @@
+"""Moving the chains: blocks on the device, steered from the host."""

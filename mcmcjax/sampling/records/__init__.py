@@ -1,0 +1,1 @@
+"""What is kept of the transitions: draws or moments, and running tallies."""
