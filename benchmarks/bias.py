@@ -141,8 +141,7 @@ def late_adjusted(bias, unadjusted=300):
 
         with (
             mock.patch.object(laps, "Adaptation", wraps=laps.Adaptation) as adjusted,
-            # Compiled, its loops give the same numbers much sooner.
-            mock.patch("blackjax.eca.shard_map", lambda *a, **k: jax.jit(jax.shard_map(*a, **k))),
+            mock.patch("blackjax.eca.shard_map", _compiled_shard_map),
         ):
             return laps.laps(
                 bias.flat.log_density,
@@ -157,6 +156,11 @@ def late_adjusted(bias, unadjusted=300):
             )[-1]
 
     return run
+
+
+def _compiled_shard_map(*arguments, **options):
+    """Compiled, LAPS gives the same numbers much sooner. Unchecked, a density may hold a `scan`."""
+    return jax.jit(jax.shard_map(*arguments, **options | {"check_vma": False}))
 
 
 SAMPLERS = {
