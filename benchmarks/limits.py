@@ -222,6 +222,17 @@ def products(seed, folder):
             yield row(figure, None, expected, ours, error, ERRORS * error + 0.01)
 
 
+def cube_exponent(low, high):
+    """The exact exponent of the walk's cost on (−1, 1)^d between two dimensions. It tends to 2."""
+
+    def best_jump(d):
+        size = np.linspace(0, 12, 4000) / d
+        stays = 1 - size / math.sqrt(2 * math.pi)
+        return np.max(size**2 * (1 - size * math.sqrt(2 / math.pi)) * stays ** (d - 1))
+
+    return math.log(best_jump(low) / best_jump(high), high / low)
+
+
 def other_laws(seed, folder):
     """Limits that finite d nears slowly. Acceptance agrees within 0.03, an exponent within 0.05."""
     cube = Product(lambda x: jnp.where(abs(x) < 1, 0.0, -jnp.inf))
@@ -231,7 +242,7 @@ def other_laws(seed, folder):
     laws = {
         "Barker": (mj.Barker(), Gaussian, large, barker.optimal_acceptance, barker.exponent),
         "HMC of order 4": (HMC4, Gaussian, large, fourth.optimal_acceptance, fourth.exponent),
-        "RandomWalk, cube": (walk, cube, small, math.exp(-2), 2),
+        "RandomWalk, cube": (walk, cube, small, math.exp(-2), cube_exponent(*small)),
         "RandomWalk, one narrow coordinate, c = 1": (walk, narrow[1], small, 0.2056, 1),
         "RandomWalk, one narrow coordinate, c = 10": (walk, narrow[10], small, 0.1150, 1),
     }
