@@ -8,6 +8,7 @@ from conftest import assert_mean, assert_normal, standard_normal
 
 import mcmcjax as mj
 from mcmcjax.sampling import settings
+from mcmcjax.sampling.stages import goal, warm_up
 
 
 def test_near_a_normal_one_gradient_gives_about_one_draw():
@@ -38,6 +39,16 @@ def test_a_heavy_tail_behind_a_normal_core_is_not_missed(is_along_an_axis):
     variances = np.array([(fit.draws @ direction).var() for fit in fits])
     assert abs(variances.mean() - 1.75) < 4 * variances.std() / len(fits) ** 0.5
     assert all(fit.kernel.frequency == 0 for fit in fits)
+
+
+def test_the_longer_run_for_a_heavy_tail_stays_within_memory(monkeypatch):
+    monkeypatch.setattr(warm_up, "has_heavy_tail", lambda *_: True)
+    roomy = mj.sample(standard_normal, np.zeros(3), seed=1)
+    assert roomy.draws.shape[1] >= 600
+
+    size = sum(leaf.nbytes for leaf in (roomy.draws, *roomy.stats.values()))
+    monkeypatch.setattr(goal, "host_memory", lambda: 3 * size)
+    assert mj.sample(standard_normal, np.zeros(3), seed=1).draws.shape[1] < 600
 
 
 def test_burn_in_ends_though_some_of_many_chains_keep_arriving():

@@ -117,9 +117,10 @@ class Chains(Resumable):
             return jax.device_get(states)
 
     def stand_at(self, positions: PyTree) -> Point:
-        """The states at usable positions, without compiling the density a second time.
+        """The states at some positions, without compiling the density a second time.
 
-        With Σ = 0 a chain proposes its own point, and from a density of zero it accepts.
+        With Σ = 0 a chain proposes its own point, and from a density of zero it accepts. At a point
+        that it would reject, the log density stays -inf.
         """
         still = self.kernel.replace(covariance=jax.tree.map(np.zeros_like, self.kernel.covariance))
         launch = self._launch(

@@ -67,7 +67,9 @@ class Goal(Resumable):
         A `wary` run is checked later, since a short one may pass by missing a rare excursion.
         """
         self.limit, self.fault, draws = limit, fault, self.wanted.draws
-        least = self.least_length * (_WARY_LENGTH if wary else 1)
+        least = self.least_length
+        if wary:
+            least = max(least, min(_WARY_LENGTH * least, self._most_length))
         first = max(min(least, _LATEST_FIRST_CHECK), self._record.length)
         self._next_check = first if draws is None else min(first if watch else draws, draws)
 
@@ -114,6 +116,11 @@ class Goal(Resumable):
         return self.wanted.ess or LEAST_ESS
 
     @property
+    def _most_length(self) -> int:
+        """The draws a chain that fit in half of the machine's memory."""
+        return host_memory() // 2 // max(self._record.kept.bytes_per_draw, 1)
+
+    @property
     def _budget(self) -> str:
         return f"max_evaluations={self.limit:.0f}"
 
@@ -132,11 +139,10 @@ class Goal(Resumable):
         needed = (health.growth - 1) * record.evaluations
         remaining = self.limit - self._chains.evaluations
         is_long = record.length > 200 * self.least_length and self.wanted.max_evaluations is None
-        size = record.length * min(1.05 * health.growth, 2) * record.kept.bytes_per_draw
         if record.evaluations > 0.01 * self.limit and needed > 3 * remaining:
             self.stopped_by = f"reach of {self._budget}"
         elif is_long and health.growth > 20:
             self.stopped_by = f"{record.length} draws a chain (max_evaluations= allows more)"
-        elif size > host_memory() / 2:
+        elif record.length * min(1.05 * health.growth, 2) > self._most_length:
             self.stopped_by = f"half of this machine's memory. {_MEMORY_OPTIONS}"
         return bool(self.stopped_by)
