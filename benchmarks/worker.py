@@ -29,7 +29,7 @@ class Worker:
             if self._pipe.poll(timeout):
                 return self._pipe.recv()
             result = {"outcome": "timeout", "message": f"No result in {timeout:.0f} s."}
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             self._process.join()
             result = {"outcome": "crashed", "message": f"Exit code {self._process.exitcode}."}
         self._stop(patience=0)

@@ -5,16 +5,15 @@ is therefore written against `namespace(...)`, and the pure drivers trace those 
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Array: TypeAlias = jax.Array | np.ndarray
-Scalar: TypeAlias = Array | float
-PyTree: TypeAlias = Any
-T = TypeVar("T")
+type Array = jax.Array | np.ndarray
+type Scalar = Array | float
+type PyTree = Any
 
 # Bounds that keep a scale finite and positive, in float32 too, whatever the density does.
 SMALLEST, LARGEST = 1e-30, 1e30
@@ -40,44 +39,44 @@ def count_values(tree: PyTree) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(tree))
 
 
-def cast_floats(tree: T, dtype: Any) -> T:
+def cast_floats[T](tree: T, dtype: Any) -> T:
     """The tree with each floating-point leaf as an array of `dtype`."""
     return jax.tree.map(
         lambda leaf: namespace(leaf).asarray(leaf, dtype) if is_continuous(leaf) else leaf, tree
     )
 
 
-def rebuild(model: T, leaves: Iterable[Any]) -> T:
+def rebuild[T](model: T, leaves: Iterable[Any]) -> T:
     """A pytree with the structure of `model`, and these leaves."""
     return jax.tree.unflatten(jax.tree.structure(model), leaves)
 
 
-def take(tree: T, index: Any) -> T:
+def take[T](tree: T, index: Any) -> T:
     """Index the leading axes of every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def select(condition: Array, if_true: T, if_false: T) -> T:
+def select[T](condition: Array, if_true: T, if_false: T) -> T:
     """`where` over two pytrees of one structure."""
     xp = namespace(condition, if_true, if_false)
     return jax.tree.map(lambda a, b: xp.where(condition, a, b), if_true, if_false)
 
 
-def when(condition: Any, compute: Callable[[], T], otherwise: T) -> T:
+def when[T](condition: Any, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` if the condition holds, else `otherwise`, without doing both."""
     if not is_traced(condition):
         return jax.tree.map(np.asarray, compute()) if condition else otherwise
     return jax.lax.cond(condition, lambda: like(compute(), otherwise), lambda: otherwise)
 
 
-def repeat(count: Any, body: Callable[[Any, T], T], value: T) -> T:
+def repeat[T](count: Any, body: Callable[[Any, T], T], value: T) -> T:
     """`fori_loop`, with no loop around a single pass."""
     if isinstance(count, int) and count == 1:
         return body(0, value)
     return jax.lax.fori_loop(0, count, body, value)
 
 
-def like(tree: T, model: T) -> T:
+def like[T](tree: T, model: T) -> T:
     """The tree with the dtypes of `model`, as loops and branches need."""
     return jax.tree.map(
         lambda leaf, other: namespace(leaf).asarray(leaf, jnp.result_type(other)), tree, model

@@ -8,7 +8,7 @@ from mcmcjax.core.arrays import Array, PyTree, rebuild
 from mcmcjax.core.layout import path_name
 from mcmcjax.core.target import Density, Parameter
 
-Names = str | tuple[str, ...]
+type Names = str | tuple[str, ...]
 
 
 def block_of(position: PyTree, names: Names) -> PyTree:

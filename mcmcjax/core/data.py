@@ -69,7 +69,7 @@ class Frame:
         return children, tuple(self._columns)
 
     @classmethod
-    def tree_unflatten(cls, names: tuple[Any, ...], columns: list[Any]) -> "Frame":
+    def tree_unflatten(cls, names: tuple[Any, ...], columns: list[Any]) -> Frame:
         return cls(dict(zip(names, columns, strict=True)))
 
 

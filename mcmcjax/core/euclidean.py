@@ -30,7 +30,7 @@ class Point(Module):
     def position(self) -> PyTree:
         return self.layout.unravel(self.x)
 
-    def moved_to(self, target: LogDensity, x: Array) -> "Point":
+    def moved_to(self, target: LogDensity, x: Array) -> Point:
         """The state of the same kind at x."""
         return _evaluate(target, self.layout, x.astype(self.x.dtype), self.gradient is not None)
 

@@ -12,7 +12,6 @@ import psutil
 import threadpoolctl
 
 from mcmcjax.core.arguments import whole_number
-from mcmcjax.core.arrays import T
 
 _CPU_WORKING_MEMORY = 1 << 31
 _MOST_NUMPY_THREADS = 8  # each holds several copies of its share
@@ -40,7 +39,7 @@ def count_cores() -> int:
     return len(affinity()) if affinity else psutil.cpu_count()
 
 
-def map_over_cores(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+def map_over_cores[T](function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     """`map` for NumPy's work on large arrays, which releases the interpreter's lock."""
     with one_blas_thread():
         if len(items) == 1:

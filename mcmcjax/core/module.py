@@ -6,7 +6,7 @@ from typing import Any, Self, dataclass_transform
 
 import jax
 
-StaticFields = tuple[tuple[str, Any], ...]
+type StaticFields = tuple[tuple[str, Any], ...]
 
 
 def is_static(leaf: Any) -> bool:
@@ -24,7 +24,6 @@ class Module:
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, eq=False)(cls)
-        # `register_dataclass` on JAX 0.10 can run one class's code for another of the same shape.
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten_with_keys, cls._unflatten)
 
     def __post_init__(self) -> None:

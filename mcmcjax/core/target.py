@@ -14,8 +14,8 @@ from mcmcjax.core.data import as_array, is_number_list, pack, unpack
 from mcmcjax.core.layout import covers, path_name
 from mcmcjax.core.module import Module
 
-LogDensity = Callable[[PyTree], Any]
-Parameter = tuple[str, Constraint, Any]
+type LogDensity = Callable[[PyTree], Any]
+type Parameter = tuple[str, Constraint, Any]
 
 
 class Density(Module):
@@ -35,7 +35,7 @@ class Density(Module):
         """What the user's function is called with: all the parameters, then any data."""
         raise NotImplementedError
 
-    def untempered(self) -> "Density | None":
+    def untempered(self) -> Density | None:
         """If the density is tempered, the one that it was made from."""
         return None
 

@@ -18,8 +18,8 @@ from mcmcjax.core.data import as_array
 from mcmcjax.core.module import Module
 from mcmcjax.core.target import Target
 
-Values = dict[str, Any]
-Shapes = tuple[tuple[str, tuple[int, ...]], ...]
+type Values = dict[str, Any]
+type Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 def unconstrained_name(name: str) -> str:

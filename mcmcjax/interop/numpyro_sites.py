@@ -20,7 +20,7 @@ from mcmcjax.constraints import Constraint
 from mcmcjax.core.arrays import Array, PyTree, is_traced
 from mcmcjax.interop.bounds import integer_between, real_between
 
-Site = dict[str, Any]
+type Site = dict[str, Any]
 
 _SIDES = {"lower_bound": -np.inf, "upper_bound": np.inf}
 _BETWEEN_BOUNDS = (supports.interval, supports.greater_than, supports.less_than)

@@ -9,7 +9,7 @@ import numpy as np
 
 from mcmcjax.core.extras import require
 
-Path = str | os.PathLike[str]
+type Path = str | os.PathLike[str]
 
 
 def new_axes(columns: int = 1) -> Any:

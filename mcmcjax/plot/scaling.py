@@ -9,7 +9,7 @@ import numpy as np
 from mcmcjax.plot.canvas import Path, finish, new_axes
 from mcmcjax.scaling import Autocorrelation, Curve, Study
 
-Labels = str | Sequence[str] | None
+type Labels = str | Sequence[str] | None
 _RATES = np.linspace(0.001, 0.999, 300)
 _POINTS = {"marker": "o", "markersize": 4, "linestyle": "none"}
 _THEORY = {"linewidth": 1, "alpha": 0.7}

@@ -78,11 +78,11 @@ class Fit:
     target: Any = None
     kernel: Any = None
     states: Any = None
-    _extend: Callable[[Length], "Fit"] | None = None
+    _extend: Callable[[Length], Fit] | None = None
     _length: int = 0
 
     @classmethod
-    def of(cls, run: Run, extend: Callable[[Length], "Fit"] | None = None) -> "Fit":
+    def of(cls, run: Run, extend: Callable[[Length], Fit] | None = None) -> Fit:
         chains, record, kept = run.chains, run.record, run.record.kept
         has_draws, crossings = isinstance(kept, Draws), record.crossings
         kernel_name = type(chains.kernel).__name__
@@ -164,7 +164,7 @@ class Fit:
         draws: int | None = None,
         ess: float | None = None,
         max_evaluations: int | None = None,
-    ) -> "Fit":
+    ) -> Fit:
         """A new fit with `draws` more draws a chain, or with as many as reach `ess` in all."""
         if self._extend is None:
             raise ValueError(

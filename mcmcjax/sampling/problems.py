@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Literal
 
-Kind = Literal[
+type Kind = Literal[
     "divergences",
     "improper",
     "infinite_density",

@@ -10,7 +10,7 @@ _LARGEST_CELL_MASS = 1e-3
 _MOST_CELLS = 500_000
 _MOST_MODES = 8
 
-Vectorised = Callable[[np.ndarray], np.ndarray]
+type Vectorised = Callable[[np.ndarray], np.ndarray]
 
 
 def mesh(log_f: Vectorised) -> np.ndarray:

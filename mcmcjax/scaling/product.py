@@ -22,7 +22,7 @@ class Product:
     def __init__(self, log_f: Callable[[Array], Any]) -> None:
         self.density = Marginal(log_f)
 
-    def __call__(self, dimension: int) -> "Copies":
+    def __call__(self, dimension: int) -> Copies:
         return Copies(dimension, self.density)
 
 

@@ -11,7 +11,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +27,6 @@ from mcmcjax.core.target import Target
 from mcmcjax.sampling.inputs.captures import Captures
 from mcmcjax.sampling.inputs.model import explaining, working_precision
 from mcmcjax.scaling.ensemble import Ensemble
-
-T = TypeVar("T")
 
 # Totals stay accurate in float32 for this many steps. The host adds blocks up in float64.
 _LONGEST_BLOCK = 4096
@@ -61,7 +59,7 @@ def check_sweepable(kernel: Any) -> None:
         raise TypeError(f"{type(kernel).__name__} needs a field named step_size to be studied.")
 
 
-def sweep(
+def sweep[T](
     kernel: Kernel,
     ensemble: Ensemble,
     step_sizes: np.ndarray,
@@ -180,7 +178,7 @@ def _advance(
     return lax.fori_loop(*span, each_step_size, (states, totals))
 
 
-def _in_turn(update: Callable[[Array, T], T]) -> Callable[[Array, T], T]:
+def _in_turn[T](update: Callable[[Array, T], T]) -> Callable[[Array, T], T]:
     """`vmap(update)` as a loop in place. On a CPU, `vmap` would remake the noise for each row."""
 
     def mapped(step_sizes: Array, rows: T) -> T:

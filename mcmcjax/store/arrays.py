@@ -12,8 +12,8 @@ import numpy as np
 
 from mcmcjax.core import extras
 
-Groups = dict[str, dict[str, np.ndarray]]  # arrays (chain, draw, ...) by group and by name
-Index = dict[str, dict[str, dict[str, Any]]]  # where each is, its shape, dtype and checksum
+type Groups = dict[str, dict[str, np.ndarray]]  # arrays (chain, draw, ...) by group and by name
+type Index = dict[str, dict[str, dict[str, Any]]]  # where each is, its shape, dtype and checksum
 
 _VALUES_PER_CHUNK = 1 << 17
 _TAKEN = re.compile(r"chain|draw|zarr\.json|.*_dim_\d+|con|prn|aux|nul|com\d|lpt\d")

@@ -47,7 +47,7 @@ def _real_numbers(values: Any) -> np.ndarray:
         array = np.asanyarray(values)
         if values is not None and array.dtype.kind in "iufO":
             return np.ma.filled(array.astype(float), np.nan)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         pass
     raise TypeError(f"Packing fractions must be real numbers, such as [0.3, 0.5], got {values!r}.")
 

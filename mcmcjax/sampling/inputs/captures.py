@@ -22,7 +22,7 @@ import numpy as np
 
 from mcmcjax.core.module import Module
 
-Route = tuple[Any, ...]  # the names that lead from a function to a value
+type Route = tuple[Any, ...]  # the names that lead from a function to a value
 
 _MOST_FUNCTIONS = 256  # bounds the memory of a loop that makes a new function each time
 _DEEPEST = 12
@@ -62,7 +62,7 @@ class Captures:
                 return
             release()
 
-    def now(self) -> "Captures":
+    def now(self) -> Captures:
         return Captures(*self._holders)
 
     def differs_from(self, earlier: dict[Any, _Reading]) -> bool:
@@ -72,7 +72,7 @@ class Captures:
             for route in _changes(earlier[key], self._readings[key])
         )
 
-    def has_changed_since(self, earlier: "Captures") -> bool:
+    def has_changed_since(self, earlier: Captures) -> bool:
         return self.differs_from(earlier._readings)
 
     @contextlib.contextmanager

@@ -61,7 +61,7 @@ _ADVICE_BY_MESSAGE = {
 
 def traceable_models(
     target: Target, position: PyTree, dtype: Any, captures: Captures
-) -> Iterator["Model"]:
+) -> Iterator[Model]:
     """The model in each precision to try, without those that its code was not written for."""
     errors = []
     candidates = _precisions(dtype)

@@ -73,7 +73,7 @@ class Placement:
             ]
         return [self._share(first, setting, carry, normals) for first in self._firsts]
 
-    def launch(self, shares: list[tuple[Any, ...]], rows: Any, steps: int, lean: bool) -> "Launch":
+    def launch(self, shares: list[tuple[Any, ...]], rows: Any, steps: int, lean: bool) -> Launch:
         """Start a block, without waiting for it."""
 
         def run(setting: Setting, carry: Carry, normals: Any) -> Any:
