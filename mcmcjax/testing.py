@@ -10,12 +10,13 @@ import jax
 import numpy as np
 
 from mcmcjax.core.arguments import whole_number
-from mcmcjax.core.arrays import PyTree
+from mcmcjax.core.arrays import PyTree, take
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.target import Target
 from mcmcjax.driver.pure import run, warmup
 from mcmcjax.targets import Banana
+from mcmcjax.tracing.target import TracedTarget
 
 FALSE_ALARMS = 1e-5  # the chance that a correct kernel fails
 _LEAST_CHAINS = 200
@@ -89,13 +90,10 @@ def check_invariance(
 
 def _columns(density: Target, positions: PyTree) -> np.ndarray:
     """Each chain's coordinates, and then its log density."""
-    flat = Layout.of(positions, batch_axes=1).ravel(jax.device_get(positions))
-    return np.column_stack([flat, _log_densities(density, positions)]).astype(float)
-
-
-@jax.jit
-def _log_densities(density: Target, positions: PyTree) -> Any:
-    return jax.vmap(density)(positions)
+    positions = jax.device_get(positions)
+    flat = Layout.of(positions, batch_axes=1).ravel(positions)
+    program = TracedTarget.of(density, take(positions, 0)).density
+    return np.column_stack([flat, program.each(positions)]).astype(float)
 
 
 def _scores(

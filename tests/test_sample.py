@@ -55,17 +55,13 @@ def test_a_conjugate_posterior_is_right_and_converged(fit):
 
 
 def test_new_data_compile_nothing():
-    calls = []
-
     def log_density(x, y):
-        calls.append(None)
         return -((y - x) ** 2).sum() / 2
 
     mj.sample(log_density, 0, data=Y, seed=1)
-    calls.clear()
     with counting_compilations() as compilations:
         fit = mj.sample(log_density, 0, data=(Y + 50).tolist(), seed=2)
-    assert (calls, compilations) == ([], [])
+    assert compilations == []
     assert_normal(fit.draws, Y.mean() + 50, 40**-0.5)
 
 

@@ -76,6 +76,14 @@ def repeat[T](count: Any, body: Callable[[Any, T], T], value: T) -> T:
     return jax.lax.fori_loop(0, count, body, value)
 
 
+def map_at_most(count: int | None, function: Callable[..., Any], *arguments: PyTree) -> Any:
+    """`vmap(function)(*arguments)`, for no more than `count` rows at once."""
+    rows = len(jax.tree.leaves(arguments)[0])
+    if count is None or count >= rows:
+        return jax.vmap(function)(*arguments)
+    return jax.lax.map(lambda row: function(*row), arguments, batch_size=count)
+
+
 def like[T](tree: T, model: T) -> T:
     """The tree with the dtypes of `model`, as loops and branches need."""
     return jax.tree.map(

@@ -1,5 +1,6 @@
 """A density as a function of some of its parameters, with the others held fixed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -41,8 +42,11 @@ class Conditioned(Density):
         leaves = jax.tree.leaves(tree)
         return [(*everything[i][:2], leaf) for i, leaf in zip(chosen, leaves, strict=True)]
 
-    def arguments(self, position: PyTree) -> tuple[PyTree, ...]:
-        return self.target.arguments(with_block(self.position, self.names, position))
+    def apply[T](self, function: Callable[..., T], position: PyTree) -> T:
+        return self.target.apply(function, with_block(self.position, self.names, position))
+
+    def most_at_once(self) -> int | None:
+        return self.target.most_at_once()
 
     def untempered(self) -> Density | None:
         target = self.target.untempered()

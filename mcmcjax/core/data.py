@@ -1,16 +1,22 @@
 """Values as users write them (lists, pandas, sizes, labels) turned into pytrees of arrays."""
 
+import dataclasses
+import datetime
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
-from mcmcjax.core.arrays import Array, PyTree, is_continuous
+from mcmcjax.core.arrays import Array, PyTree, is_continuous, rebuild
 from mcmcjax.core.layout import path_name
 from mcmcjax.core.module import Module, is_static
+from mcmcjax.core.tables import Table, check_alignment, is_table, widened
+
+_DATES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
 class _Constant(Module):
@@ -19,58 +25,36 @@ class _Constant(Module):
     value: Any
 
 
-class _Text(_Constant):
-    """An array of text, which a density gets as a NumPy array, so that `==` gives a mask."""
+@jax.tree_util.register_static
+class _Labels:
+    """An array of text or dates. A density gets it as a NumPy array, so that `==` gives a mask."""
 
-    shape: tuple[int, ...]
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = np.array(array, str if array.dtype == object and _is_text(array) else None)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Labels) and np.array_equal(self.array, other.array)
+
+    def __hash__(self) -> int:
+        return hash(self.array.shape)
+
+    def opened(self) -> np.ndarray:
+        return self.array.copy()
 
 
-@jax.tree_util.register_pytree_with_keys_class
-class Frame:
-    """What a data frame becomes inside a density: its columns by name, or one matrix."""
+def _is_text(array: np.ndarray) -> bool:
+    return any(isinstance(item, str) for item in array.flat)
 
-    def __init__(self, columns: Mapping[Any, Any]) -> None:
-        self._columns = dict(columns)
 
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, list):
-            return Frame({name: self._columns[name] for name in key})
-        return self.values[key] if isinstance(key, tuple | slice) else self._columns[key]
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Date:
+    """A date, a time or a duration."""
 
-    def __getattr__(self, name: str) -> Any:
-        if name in vars(self).get("_columns", ()):
-            return self._columns[name]
-        raise AttributeError(
-            f"No column {name!r}. Inside a log density a data frame offers its columns, "
-            "`.values`, `.shape` and `@`; prepare anything else before calling sample."
-        )
+    value: Any
 
-    def __len__(self) -> int:
-        return len(next(iter(self._columns.values())))
-
-    def __matmul__(self, other: Array) -> Array:
-        return self.values @ other
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self), len(self._columns)
-
-    @property
-    def values(self) -> Array:
-        return self.to_numpy()
-
-    def to_numpy(self) -> Array:
-        return jnp.stack(list(self._columns.values()), axis=-1)
-
-    __jax_array__ = to_numpy
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        children = [(jax.tree_util.DictKey(name), v) for name, v in self._columns.items()]
-        return children, tuple(self._columns)
-
-    @classmethod
-    def tree_unflatten(cls, names: tuple[Any, ...], columns: list[Any]) -> Frame:
-        return cls(dict(zip(names, columns, strict=True)))
+    def opened(self) -> Any:
+        return self.value
 
 
 def is_number_list(value: Any) -> bool:
@@ -108,49 +92,60 @@ def _is_number_or_missing(item: Any) -> bool:
     return isinstance(item, numbers.Number | None) or type(item).__name__ in ("NAType", "NaTType")
 
 
-def pack(data: PyTree) -> PyTree:
-    """Data whose leaves are all numeric arrays; `unpack` restores the sizes and labels."""
-    return jax.tree.map_with_path(
-        _pack_leaf, data, is_leaf=lambda value: is_number_list(value) or _is_frame(value)
+def pack(data: PyTree, root: jax.tree_util.KeyPath = ()) -> PyTree:
+    """Data whose leaves are all numeric arrays; `unpack` restores the sizes, labels and tables."""
+    packed = jax.tree.map_with_path(
+        lambda path, value: _pack_leaf((*root, *path), value), data, is_leaf=is_number_list
     )
+    check_alignment(_tables(packed))
+    return packed
 
 
 def unpack(data: PyTree) -> PyTree:
-    """Packed data as the log density receives it."""
-    return jax.tree.map(_unpack_leaf, data, is_leaf=lambda value: isinstance(value, _Constant))
+    """Packed data as the log density receives it. With tables, call this inside `staged`."""
+    return jax.tree.map(_unpack_leaf, data, is_leaf=lambda v: isinstance(v, _Constant | _Opaque))
+
+
+def staged[T](data: PyTree, compute: Callable[[], T]) -> T:
+    """`compute()`, in a trace of its own if it unpacks tables, whose columns need one."""
+    if not _tables(data):
+        return compute()
+    jaxpr, result = jax.make_jaxpr(compute, return_shape=True)()
+    return rebuild(result, jax.extend.core.jaxpr_as_fun(jaxpr)())
+
+
+_Opaque = Table | _Labels | _Date
+
+
+def _tables(data: PyTree) -> list[Table]:
+    nodes = jax.tree.leaves(data, lambda node: isinstance(node, Table))
+    return [node for node in nodes if isinstance(node, Table)]
 
 
 def _unpack_leaf(leaf: Any) -> Any:
-    if isinstance(leaf, _Text):
-        return np.array(leaf.value, str).reshape(leaf.shape)
+    if isinstance(leaf, _Opaque):
+        return leaf.opened()
     return leaf.value if isinstance(leaf, _Constant) else jnp.asarray(leaf)
-
-
-def _is_frame(value: Any) -> bool:
-    return hasattr(type(value), "columns") and hasattr(value, "to_numpy")
 
 
 def _pack_leaf(path: jax.tree_util.KeyPath, value: Any) -> PyTree:
     name = path_name((jax.tree_util.DictKey("data"), *path))
+    if isinstance(value, _DATES):
+        return _Date(value)
     if isinstance(value, np.integer | np.bool_ | np.str_):
         value = value.item()
     if is_static(value):
         return _Constant(value)
-    if _is_frame(value):
-        return Frame(
-            {c: _pack_leaf((*path, jax.tree_util.DictKey(c)), value[c]) for c in value.columns}
-        )
     if isinstance(value, Mapping):
-        return pack(dict(value))
+        return pack(dict(value), path)
+    if is_table(value):
+        return Table(value, name)
     if not (hasattr(value, "__array__") or isinstance(value, float | complex | list | range)):
         raise TypeError(
-            f"{name} is a {type(value).__name__}. Pass arrays, numbers, "
-            "strings and data frames, inside dicts, tuples, lists or registered pytrees."
+            f"{name} is a {type(value).__name__}. Pass arrays, numbers, strings, dates "
+            "and data frames, inside dicts, tuples, lists or registered pytrees."
         )
     array = as_array(value)
     if isinstance(array, jax.Array) or is_continuous(array) or array.dtype.kind in "bc":
         return array
-    if array.dtype.kind in "iu":
-        # Narrow integers, as compact files hold them, would wrap around in the user's arithmetic.
-        return array.astype(np.int64, copy=False)
-    return _Text(tuple(map(str, array.flat)), array.shape)
+    return widened(array) if array.dtype.kind in "iu" else _Labels(array)

@@ -11,7 +11,7 @@ from mcmcjax.core.arrays import Array, PyTree, namespace, select
 from mcmcjax.core.data import is_number_list
 from mcmcjax.core.module import Module
 from mcmcjax.core.noise import Noise
-from mcmcjax.core.target import LogDensity
+from mcmcjax.core.target import Density, LogDensity
 
 
 class Fault(enum.IntEnum):
@@ -96,6 +96,10 @@ class Kernel(Module):
         The warm-up sizes its windows by this. The default suits a few coordinates of a random walk.
         """
         return min(3.0 * dimension, 30.0)
+
+    def width(self, target: Density, position: PyTree) -> int:
+        """At how many points one chain evaluates the target at once. It sizes groups of chains."""
+        return 1
 
 
 def check_kernel(kernel: Any) -> None:

@@ -1,9 +1,14 @@
 """JAX's precision settings, held for the length of a call and then left as they were."""
 
+import contextlib
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import numpy as np
+
+FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 
 
 def platform() -> str:
@@ -19,3 +24,10 @@ def full_matmul_precision() -> AbstractContextManager[Any]:
     """
     chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     return jax.default_matmul_precision(chosen or (None if platform() == "cpu" else "highest"))
+
+
+@contextlib.contextmanager
+def working_precision(dtype: np.dtype) -> Iterator[None]:
+    """Work in `dtype`. Wild proposals overflow by design, so NumPy stays quiet about it."""
+    with jax.enable_x64(dtype == FLOAT64), full_matmul_precision(), np.errstate(all="ignore"):
+        yield

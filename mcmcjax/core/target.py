@@ -1,6 +1,5 @@
 """The distribution to sample, as a callable pytree on the unconstrained space."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from mcmcjax.core.arrays import Array, PyTree, Scalar, is_traced, rebuild
 from mcmcjax.core.constraint import Constraint, Integer, Real
-from mcmcjax.core.data import as_array, is_number_list, pack, unpack
+from mcmcjax.core.data import as_array, is_number_list, pack, staged, unpack
 from mcmcjax.core.layout import covers, path_name
 from mcmcjax.core.module import Module
 
@@ -31,9 +30,13 @@ class Density(Module):
         """The name, constraint and value of each leaf."""
         raise NotImplementedError
 
-    def arguments(self, position: PyTree) -> tuple[PyTree, ...]:
-        """What the user's function is called with: all the parameters, then any data."""
+    def apply[T](self, function: Callable[..., T], position: PyTree) -> T:
+        """Call a function as the log density is called: with all the parameters, then any data."""
         raise NotImplementedError
+
+    def most_at_once(self) -> int | None:
+        """How many evaluations of one chain fit in memory together, if that is a concern."""
+        return None
 
     def untempered(self) -> Density | None:
         """If the density is tempered, the one that it was made from."""
@@ -66,9 +69,6 @@ class Target(Density):
     data: PyTree = None
     constraints: PyTree = None
 
-    # Set by `sample`, so that its programs hold none of the arrays that the function captures.
-    copies_constants: bool = dataclasses.field(default=False, kw_only=True)
-
     derives: ClassVar[bool] = False  # whether `derive` adds anything
 
     def __post_init__(self) -> None:
@@ -81,19 +81,23 @@ class Target(Density):
 
     def __call__(self, position: PyTree) -> Array:
         params, log_jacobian = self.transform(position)
-
-        def evaluate() -> Array:
-            return _scalar(self.log_density(params, *self._data))
-
-        return (_on_copies(evaluate) if self.copies_constants else evaluate()) + log_jacobian
+        function = self.log_density
+        if isinstance(function, jax.stages.Wrapped):
+            # The function's own `jit` would take the labels off a table, and embed captured arrays.
+            function = getattr(function, "__wrapped__", function)
+        return staged(self.data, lambda: _scalar(function(params, *self._data))) + log_jacobian
 
     @classmethod
     def of(cls, log_density: LogDensity) -> Any:
         """A density as it is, or a plain function wrapped so that it can pass through `jit`."""
         return log_density if isinstance(log_density, Density) else cls(log_density)
 
-    def arguments(self, position: PyTree) -> tuple[PyTree, ...]:
-        return self.constrain(position), *self._data
+    def apply[T](self, function: Callable[..., T], position: PyTree) -> T:
+        return staged(self.data, lambda: function(self.constrain(position), *self._data))
+
+    def blame(self, position: PyTree) -> str:
+        """A sentence on which of the model's variables is not finite at a position, if known."""
+        return ""
 
     def parameters(self, tree: PyTree) -> list[Parameter]:
         """The name, constraint and value of each leaf. The most specific constraint applies."""
@@ -126,12 +130,6 @@ class Target(Density):
     @property
     def _data(self) -> tuple[PyTree, ...]:
         return () if self.data is None else (unpack(self.data),)
-
-
-def _on_copies(evaluate: Callable[[], Array]) -> Array:
-    program = jax.make_jaxpr(evaluate)()
-    constants = [c if isinstance(c, jax.Array) else np.array(c) for c in program.consts]
-    return jax.core.eval_jaxpr(program.jaxpr, constants)[0]
 
 
 def _scalar(value: Any) -> Array:

@@ -1,6 +1,7 @@
 """The path of densities from a target to an easy reference."""
 
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 
@@ -51,6 +52,7 @@ class Tempered(Density):
     target: Density
     reference: BroadNormal | LogDensity
     beta: Scalar
+    rungs: int = 1  # how many such densities are evaluated together
 
     def __call__(self, position: PyTree) -> Array:
         target = self.target(position)
@@ -63,8 +65,12 @@ class Tempered(Density):
     def parameters(self, tree: PyTree) -> list[Parameter]:
         return self.target.parameters(tree)
 
-    def arguments(self, position: PyTree) -> tuple[PyTree, ...]:
-        return self.target.arguments(position)
+    def apply[T](self, function: Callable[..., T], position: PyTree) -> T:
+        return self.target.apply(function, position)
+
+    def most_at_once(self) -> int | None:
+        most = self.target.most_at_once()
+        return most and max(most // self.rungs, 1)
 
     def untempered(self) -> Density:
         return self.target

@@ -11,9 +11,10 @@ from mcmcjax.core.arrays import Array, PyTree, like
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.kernel import Info, Kernel, State
 from mcmcjax.core.noise import Noise
-from mcmcjax.core.target import Target
 from mcmcjax.driver.compiling import compiled
 from mcmcjax.driver.spread import AXIS, Spread
+from mcmcjax.tracing.cache import per_model
+from mcmcjax.tracing.target import TracedTarget
 
 
 class Carry(NamedTuple):
@@ -29,31 +30,42 @@ class Setting(NamedTuple):
     """All that stays the same."""
 
     seed: Array
-    target: Target
+    target: TracedTarget
     spread: Spread = Spread()
     first_chain: Any = None  # where the chains are a slice of a larger run
 
 
-@jax.jit
-def initial_states(kernel: Kernel, target: Target, positions: PyTree, spread: Spread) -> Any:
+@per_model
+def initial_states(kernel: Kernel, target: TracedTarget, positions: PyTree, spread: Spread) -> Any:
     """The state of each chain at its position."""
-    return spread.constrain(spread.map(lambda position: kernel.init(target, position), positions))
+
+    def start(kernel: Kernel, target: TracedTarget, positions: PyTree) -> Any:
+        return spread.map(
+            lambda shared, u: shared[0].init(shared[1], u), (kernel, target), positions
+        )
+
+    return spread.constrain(target.run_kernel(start, kernel, target, positions))
 
 
-@jax.jit
+@per_model
 def transition(setting: Setting, carry: Carry, normals: Any = None) -> tuple[Carry, Any]:
     """Move every chain once, and let the adapter learn from it. `normals` may be drawn already."""
+    return setting.target.run_kernel(_transition, setting, carry, normals)
+
+
+def _transition(setting: Setting, carry: Carry, normals: Any) -> tuple[Carry, Any]:
     seed, target, spread, first_chain = setting
     kernel, adapter, states, clock = carry
-    shared = kernel.share(Noise(seed, clock).shared_uniform())
+    shared = seed, clock, target, kernel.share(Noise(seed, clock).shared_uniform())
 
-    def move(chain: Array, drawn: Any, own: PyTree, state: Any) -> tuple[Any, Any]:
+    def move(shared: Any, chain: Array, drawn: Any, own: PyTree, state: Any) -> tuple[Any, Any]:
+        seed, clock, target, kernel = shared
         noise = Noise(seed, clock, chain, drawn)
-        return adapter.personalise(shared, own).advance(noise, target, state)
+        return adapter.personalise(kernel, own).advance(noise, target, state)
 
     chains = jax.lax.iota(np.uint32, count_chains(states))
     chains = chains if first_chain is None else chains + first_chain
-    moved, infos = spread.map(move, chains, normals, adapter.per_chain(), states)
+    moved, infos = spread.map(move, shared, chains, normals, adapter.per_chain(), states)
     check_same_state(kernel, states, moved, infos)
     # Over several devices, the adapter's sums become collectives.
     adapter, kernel = adapter.update(kernel, infos)

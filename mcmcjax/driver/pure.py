@@ -31,6 +31,8 @@ from mcmcjax.core.target import LogDensity, Target
 from mcmcjax.driver.block import Carry, Setting, block, empty_rows, initial_states
 from mcmcjax.driver.compiling import compiled
 from mcmcjax.driver.spread import Spread
+from mcmcjax.driver.tracing import check_model, traced
+from mcmcjax.tracing.target import TracedTarget
 
 # A block holds about this many values of each chain, and at most this many of all.
 _RUN_LENGTH, _VALUES_PER_BLOCK = 512, 1 << 19
@@ -50,10 +52,23 @@ def warmup(
     if len(leading) != 1 or leading & {(), (0,)}:
         shapes = jax.tree.map(np.shape, starts)
         raise ValueError(f"starts must share a leading axis of chains, got shapes {shapes}.")
+    steps = whole_number("steps", steps, minimum=0)
     with full_matmul_precision():
-        if whole_number("steps", steps, minimum=0) == 0:
-            return kernel, initial_states(kernel, Target.of(target), starts, Spread())
-        return _warmup(seed_of(key), kernel, Target.of(target), starts, int(steps))
+        density = traced(target, kernel, _as_held(kernel, target, starts))
+        if steps:
+            kernel, states = _warmup(seed_of(key), kernel, density, starts, steps)
+        else:
+            states = initial_states(kernel, density, starts, Spread())
+        check_model(target, density, states.position)
+        return kernel, states
+
+
+def _as_held(kernel: Kernel, target: LogDensity, starts: PyTree) -> PyTree:
+    """The starts in the dtypes of the kernel's states, which may hold integers as floats."""
+    if all(map(is_continuous, jax.tree.leaves(starts))):
+        return starts
+    start = jax.vmap(lambda position: kernel.init(Target.of(target), position).position)
+    return jax.eval_shape(start, starts)
 
 
 def run(
@@ -69,13 +84,14 @@ def run(
             "run takes states, not positions. Get them from mj.warmup, with steps=0 for no tuning."
         )
     steps = whole_number("steps", steps, minimum=0)
-    arguments = seed_of(key), kernel, Target.of(target), states
-    with full_matmul_precision():
-        if is_traced(arguments) or not _are_float64_on_host(states):
-            return _run(*arguments, steps)
-        # These come from a fit, which float32 might not resolve, whatever JAX is set to.
-        with jax.enable_x64(True):
-            return jax.device_get(_run(*arguments, steps))
+    seed = seed_of(key)
+    # Such states come from a fit, which float32 might not resolve, whatever JAX is set to.
+    is_from_fit = not is_traced(seed, kernel, target, states) and _are_float64_on_host(states)
+    with full_matmul_precision(), jax.enable_x64(is_from_fit or jax.enable_x64.value):
+        density = traced(target, kernel, states.position)
+        check_model(target, density, states.position)
+        result = _run(seed, kernel, density, states, steps)
+        return jax.device_get(result) if is_from_fit else result
 
 
 def _are_float64_on_host(states: Any) -> bool:
@@ -84,7 +100,7 @@ def _are_float64_on_host(states: Any) -> bool:
 
 
 @compiled("steps")
-def _run(seed: Array, kernel: Kernel, target: Target, states: Any, steps: int) -> Any:
+def _run(seed: Array, kernel: Kernel, target: TracedTarget, states: Any, steps: int) -> Any:
     """Blocks that fit in the cache are turned to (chain, draw, ...) and written down once."""
     setting, start = Setting(seed, target), Carry(kernel, Adapter(), states, jnp.uint32(0))
     values = max(count_values(states.position), 1)
@@ -113,7 +129,7 @@ def _run(seed: Array, kernel: Kernel, target: Target, states: Any, steps: int) -
 
 
 @compiled("steps")
-def _warmup(seed: Array, kernel: Kernel, target: Target, starts: PyTree, steps: int) -> Any:
+def _warmup(seed: Array, kernel: Kernel, target: TracedTarget, starts: PyTree, steps: int) -> Any:
     setting, states = Setting(seed, target), initial_states(kernel, target, starts, Spread())
     dtype = jnp.result_type(1.0, *filter(is_continuous, jax.tree.leaves(states.position)))
     adapter, kernel = cast_floats(adapter_for(kernel, states), dtype)

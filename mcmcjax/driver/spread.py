@@ -23,24 +23,30 @@ class Spread:
     mesh: Mesh | None = None
     groups: int = 1
 
-    def map(self, function: Callable[..., Any], *arguments: PyTree) -> Any:
-        """`vmap(function)(*arguments)`, for any count of chains."""
-        mapped, count = jax.vmap(function), count_chains(arguments)
-        if self.groups > 1:
-            mapped = functools.partial(_in_groups, mapped, self.groups)
+    def map(self, function: Callable[..., Any], shared: PyTree, *arguments: PyTree) -> Any:
+        """`function(shared, *arguments)` for each chain, for any count of chains."""
+        count = count_chains(arguments)
+
+        def mapped(shared: PyTree, *arguments: PyTree) -> Any:
+            each = jax.vmap(functools.partial(function, shared))
+            return (
+                each(*arguments) if self.groups == 1 else _in_groups(each, self.groups, *arguments)
+            )
+
         if self.mesh is not None:
             # Each device then runs its own loops, with no collective inside a trajectory.
             spec = PartitionSpec(AXIS)
+            specs = PartitionSpec(), *[spec] * len(arguments)
             mapped = jax.shard_map(
-                mapped, mesh=self.mesh, in_specs=spec, out_specs=spec, check_vma=False
+                mapped, mesh=self.mesh, in_specs=specs, out_specs=spec, check_vma=False
             )
         spare = -count % (self.groups * (1 if self.mesh is None else self.mesh.size))
         if not spare:
-            return mapped(*arguments)
+            return mapped(shared, *arguments)
         padded = jax.tree.map(
             lambda leaf: jnp.concatenate([leaf, jnp.repeat(leaf[-1:], spare, 0)]), arguments
         )
-        return take(mapped(*padded), slice(count))
+        return take(mapped(shared, *padded), slice(count))
 
     def constrain(self, tree: PyTree, *axes: str | None) -> PyTree:
         """Lay out the leading axes over the devices. With none given, each device gets it all."""

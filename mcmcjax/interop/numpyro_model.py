@@ -17,7 +17,7 @@ from mcmcjax.core.arrays import Array, PyTree
 from mcmcjax.interop.imported import ImportedTarget, Joint, Values, unconstrained_name
 from mcmcjax.interop.numpyro_arguments import Arguments
 from mcmcjax.interop.numpyro_sites import Site, Sites, is_latent, survey
-from mcmcjax.sampling.inputs.model import explaining
+from mcmcjax.tracing.advice import explaining
 
 
 class NumPyroJoint(Joint):

@@ -1,5 +1,6 @@
 """An exact draw from a full conditional, which the user supplies."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -28,7 +29,7 @@ class Conditional(Kernel):
 
     def step(self, key: Array, target: LogDensity, state: State) -> tuple[State, Info]:
         density, (for_draw, for_test) = Target.of(target), jax.random.split(key)
-        drawn = self.draw(for_draw, *density.arguments(state.position))
+        drawn = density.apply(functools.partial(self.draw, for_draw), state.position)
         if isinstance(names := getattr(density, "names", None), tuple) and not hasattr(
             drawn, "keys"
         ):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mcmcjax.core.arrays import Array, PyTree, is_continuous, like
+from mcmcjax.core.arrays import Array, PyTree, is_continuous, like, map_at_most
 from mcmcjax.core.constraint import Integer
 from mcmcjax.core.kernel import Fault, Info, Kernel, State
 from mcmcjax.core.layout import Layout
@@ -30,6 +30,12 @@ class Enumerate(Kernel):
     def memory(self, dimension: int) -> float:
         return 1.0
 
+    def width(self, target: Density, position: PyTree) -> int:
+        _, counts = _ranges(target, position)
+        if _is_drawn_whole(counts):
+            return int(counts.prod())
+        return int(np.where(counts > MOST_VALUES, WINDOW, counts).max()) - 1 or 1
+
     def init(self, target: LogDensity, position: PyTree) -> State:
         state = super().init(target, position)
         for name, _, leaf in Target.of(target).parameters(state.position):
@@ -48,10 +54,11 @@ class Enumerate(Kernel):
             return like(layout.unravel(z), state.position)
 
         def log_densities(candidates: Array) -> Array:
-            return jax.vmap(lambda z: target(position_of(z)))(candidates).astype(dtype)
+            most = Target.of(target).most_at_once()
+            return map_at_most(most, lambda z: target(position_of(z)), candidates).astype(dtype)
 
         z: Array = jnp.asarray(layout.ravel(state.position), int)
-        update = _draw_whole if np.log(counts).sum() <= math.log(MOST_VALUES + 0.5) else _sweep
+        update = _draw_whole if _is_drawn_whole(counts) else _sweep
         z, log_density, worst, n_steps = update(
             Noise.of(key), log_densities, z, state.log_density, lowest, counts
         )
@@ -71,6 +78,10 @@ def _ranges(target: Density, position: PyTree) -> tuple[np.ndarray, np.ndarray]:
         sizes.append(leaf.size)
     lowest, counts = np.repeat(ranges, sizes, axis=0).T
     return lowest.astype(int), counts
+
+
+def _is_drawn_whole(counts: np.ndarray) -> bool:
+    return np.log(counts).sum() <= math.log(MOST_VALUES + 0.5)
 
 
 def _pick(uniform: Array, log_weights: Array) -> tuple[Array, Array]:

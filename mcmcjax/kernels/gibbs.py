@@ -19,7 +19,7 @@ from mcmcjax.core.kernel import Fault, Info, Kernel, State, check_kernel, evalua
 from mcmcjax.core.layout import covers, named_leaves
 from mcmcjax.core.module import Module
 from mcmcjax.core.noise import Noise, seed_of
-from mcmcjax.core.target import LogDensity, Target
+from mcmcjax.core.target import Density, LogDensity, Target
 from mcmcjax.kernels.conditional import Conditional
 from mcmcjax.kernels.enumerate import Enumerate
 from mcmcjax.kernels.independence import Independence
@@ -85,6 +85,14 @@ class Gibbs(Kernel):
         # Blocks that depend on each other take a few sweeps, however good their kernels are.
         share = max(dimension // len(self.blocks), 1)
         return max(2.0, *(min(block.kernel.memory(share), 100.0) for block in self.blocks))
+
+    def width(self, target: Density, position: PyTree) -> int:
+        return max(
+            block.kernel.width(
+                Conditioned(target, position, block.names), block_of(position, block.names)
+            )
+            for block in self.blocks
+        )
 
     def init(self, target: LogDensity, position: PyTree) -> GibbsState:
         position = jax.tree.map(jnp.asarray, position, is_leaf=is_number_list)

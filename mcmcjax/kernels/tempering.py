@@ -9,12 +9,21 @@ import numpy as np
 from mcmcjax.adaptation import adapter_for
 from mcmcjax.adaptation.ladder import REFERENCE_WIDTH, Ladder, geometric_ladder
 from mcmcjax.core.arguments import whole_number
-from mcmcjax.core.arrays import Array, PyTree, cast_floats, is_continuous, like, namespace, take
+from mcmcjax.core.arrays import (
+    Array,
+    PyTree,
+    cast_floats,
+    is_continuous,
+    like,
+    map_at_most,
+    namespace,
+    take,
+)
 from mcmcjax.core.data import is_number_list
 from mcmcjax.core.kernel import Info, Kernel, check_kernel, evaluations
 from mcmcjax.core.layout import Layout, covers, named_leaves
 from mcmcjax.core.noise import Noise, seed_of
-from mcmcjax.core.target import LogDensity, Target
+from mcmcjax.core.target import Density, LogDensity, Target
 from mcmcjax.core.tempered import BroadNormal, Tempered, reference_density
 from mcmcjax.kernels.automatic import AUTOMATIC_ACCEPTANCE, declared, kernel_for
 from mcmcjax.kernels.conditional import Conditional
@@ -77,6 +86,10 @@ class Tempering(Kernel):
         # Swaps keep the replica at β = 1 changing. Round trips are counted apart.
         return 4.0 + (0.0 if self.kernel is None else self.kernel.memory(dimension))
 
+    def width(self, target: Density, position: PyTree) -> int:
+        tempering = self.completed(position)
+        return len(tempering.ladder) * take(tempering.kernel, 0).width(target, position)
+
     def completed(self, position: PyTree) -> Self:
         """The kernel with its defaults for a position, and a copy of `kernel` for each rung."""
         if self.ladder is not None:
@@ -129,12 +142,14 @@ class Tempering(Kernel):
         source, swaps = tempering._swap(Noise(seed, np.uint32(rungs)), density, state)
 
         def explore(rung: Array, kernel: Kernel, beta: Array, replica: Any) -> tuple[Any, ...]:
-            tempered = Tempered(density, tempering.reference, beta)
+            tempered = Tempered(density, tempering.reference, beta, rungs)
             resumed = kernel.resume(tempered, replica.position, replica)
             moved, info = kernel.advance(Noise(seed, rung), tempered, resumed)
             return moved, info, density(moved.position)
 
-        replicas, infos, log_targets = jax.vmap(explore)(
+        replicas, infos, log_targets = map_at_most(
+            density.most_at_once(),
+            explore,
             np.arange(rungs, dtype=np.uint32),
             tempering.kernel,
             tempering.ladder,

@@ -13,8 +13,7 @@ from mcmcjax.core.arrays import PyTree, take
 from mcmcjax.core.data import unpack
 from mcmcjax.core.kernel import Fault
 from mcmcjax.core.layout import Layout, named_leaves
-from mcmcjax.sampling.inputs.captures import Captures
-from mcmcjax.sampling.inputs.model import FLOAT32, FLOAT64, explaining, working_precision
+from mcmcjax.core.precision import FLOAT32, FLOAT64, working_precision
 from mcmcjax.sampling.problems import Problem
 from mcmcjax.sampling.records.crossings import Exchange
 from mcmcjax.sampling.records.draws import Draws
@@ -22,6 +21,8 @@ from mcmcjax.sampling.run import Run
 from mcmcjax.sampling.settings import Length
 from mcmcjax.sampling.stages.warm_up import Tuning
 from mcmcjax.sampling.summary import COLUMNS, Summary
+from mcmcjax.tracing.advice import explaining
+from mcmcjax.tracing.program import Program
 
 UNFINISHED = Problem(
     "unfinished",
@@ -196,26 +197,41 @@ class Fit:
         if log_likelihood is not None:
             groups["log_likelihood"] = named_leaves(log_likelihood, root="y")
         groups = {"posterior": named_leaves(self.draws), "sample_stats": self.stats, **groups}
-        for name in set(dims or ()).difference(*groups.values()):
+        groups = {name: _for_xarray(dict(group)) for name, group in groups.items()}
+        given = _for_xarray(dims or {})
+        for name in set(given).difference(*groups.values()):
             raise ValueError(f"dims names {name!r}, which is none of {list(groups['posterior'])}.")
+        dims = _for_xarray(self.axes.get("dims", {})) | given
         return extras.require("arviz_base", extra="arviz").from_dict(
             groups,
-            coords={**self.axes.get("coords", {}), **(coords or {})},
-            dims={**self.axes.get("dims", {}), **(dims or {})},
+            coords=_for_xarray(self.axes.get("coords", {})) | _for_xarray(coords or {}),
+            dims={name: list(map(_without_slash, axes)) for name, axes in dims.items()},
             check_conventions=False,
         )
 
 
 def pointwise(function: Callable[..., PyTree], draws: PyTree, target: Any) -> PyTree:
     """A function of the parameters, and of the target's data if it has any, at every draw."""
-    data = () if target is None or target.data is None else (target.data,)
+    data = None if target is None else target.data
 
-    @jax.jit
-    def of_chain(chain: PyTree, *data: PyTree) -> PyTree:
-        return jax.vmap(lambda params: function(params, *map(unpack, data)))(chain)
+    def at(data: PyTree, params: PyTree) -> PyTree:
+        return function(params, *(() if data is None else [unpack(data)]))
 
     leaves = jax.tree.leaves(draws)
     dtype = FLOAT32 if any(leaf.dtype == FLOAT32 for leaf in leaves) else FLOAT64
-    with working_precision(dtype, Captures(function)), explaining("log_likelihood"):
-        chains = [jax.device_get(of_chain(take(draws, c), *data)) for c in range(len(leaves[0]))]
+    with working_precision(dtype), explaining("log_likelihood"):
+        program = jax.device_put(Program.of(at, data, take(draws, (0, 0))))
+        chains = [jax.device_get(program.each(take(draws, c))) for c in range(len(leaves[0]))]
     return jax.tree.map(lambda *values: np.stack(values), *chains)
+
+
+def _for_xarray(named: dict[Any, Any]) -> dict[Any, Any]:
+    """The same with a dot for each slash in a name, which xarray would take for a path."""
+    renamed = {_without_slash(name): value for name, value in named.items()}
+    if len(renamed) < len(named):
+        raise ValueError(f'Two of {list(named)} are the same with "." for "/". Rename one.')
+    return renamed
+
+
+def _without_slash(name: Any) -> Any:
+    return name.replace("/", ".") if isinstance(name, str) else name

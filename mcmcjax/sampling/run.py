@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from mcmcjax.core.arrays import take
-from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.resumable import Resumable
 from mcmcjax.sampling.checks.symptoms import final_problems
-from mcmcjax.sampling.inputs.model import Model, explaining
+from mcmcjax.sampling.inputs.model import Model
 from mcmcjax.sampling.inputs.starts import Starts
 from mcmcjax.sampling.motion.chains import Chains
 from mcmcjax.sampling.problems import Problem
@@ -20,6 +19,7 @@ from mcmcjax.sampling.settings import Length, Settings, default_budget
 from mcmcjax.sampling.stages.goal import Goal
 from mcmcjax.sampling.stages.responses import Responses
 from mcmcjax.sampling.stages.warm_up import WarmUp
+from mcmcjax.tracing.advice import explaining
 
 WARM_UP_SHARE = 0.5  # of the budget that is left
 
@@ -42,18 +42,17 @@ class Run(Resumable):
         "goal",
     )
 
-    def __init__(
-        self, model: Model, kernel: Kernel | None, starts: Starts, settings: Settings
-    ) -> None:
+    def __init__(self, model: Model, starts: Starts, settings: Settings) -> None:
         self.settings, self.superchains = settings, starts.superchains
         self._rng = rng = settings.generator()
-        self._responses = Responses(kernel, take(starts.positions, 0), settings)
+        self._responses = Responses(model.source.kernel, take(starts.positions, 0), settings)
         self.first_kernel = first = self._responses.kernel()
         tune = settings.warmup != 0
         self.chains = chains = Chains(model, first, starts.positions, tune, settings.devices, rng)
         with explaining("The log density, or a function of the kernel,"):
             chains.start(first, starts.states(model, first, chains.evaluate, rng), tune)
             self._new_record(settings.length)
+        chains.check_indices(chains.states.position)
         self.goal.refuse_if_too_large()
         self.warm_up = WarmUp(chains, self.superchains, rng)
         self.seconds = {"warmup": 0.0, "sampling": 0.0}
@@ -88,12 +87,8 @@ class Run(Resumable):
             self._new_record(self.goal.wanted)
         super().restore(snapshot)
 
-    @property
-    def has_round_off(self) -> bool:
-        return any(problem.kind == "round_off" for problem in self.problems)
-
     def _new_record(self, wanted: Length) -> None:
-        self.record = Record(self.chains, self.settings.observe, self.settings.keep)
+        self.record = Record(self.chains, self.settings.keep)
         self.goal = Goal(self.chains, self.record, self.superchains, self.settings.thin, wanted)
 
     def _budget(self, is_open_ended: bool) -> float:
@@ -121,7 +116,7 @@ class Run(Resumable):
 
     def _draw(self) -> Iterator[Step]:
         goal = self.goal
-        yield from goal.fill()
+        yield from goal.fill(checks_precision=self.settings.warmup == 0)
         health = goal.check()
         # Starting over takes at least as much again.
         can_start_over = 2 * self.chains.evaluations < goal.limit and not goal.fault

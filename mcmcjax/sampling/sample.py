@@ -7,13 +7,13 @@ from typing import Any
 
 from mcmcjax.core.arrays import PyTree, take
 from mcmcjax.core.kernel import Kernel, check_kernel
+from mcmcjax.core.precision import working_precision
 from mcmcjax.core.target import Target
 from mcmcjax.sampling.conduct import conduct, right_or_loud
 from mcmcjax.sampling.fit import Fit
 from mcmcjax.sampling.identity import identity
-from mcmcjax.sampling.inputs.captures import Captures
-from mcmcjax.sampling.inputs.model import traceable_models, working_precision
-from mcmcjax.sampling.inputs.starts import Starts
+from mcmcjax.sampling.inputs.model import Source, traceable_models
+from mcmcjax.sampling.inputs.starts import Starts, UnusableStart
 from mcmcjax.sampling.progress import Progress
 from mcmcjax.sampling.run import Run
 from mcmcjax.sampling.settings import Length, Settings
@@ -78,29 +78,38 @@ def sample(
         raise ValueError("Give ess or draws, not both.")
     if kernel is not None:
         check_kernel(kernel)
+    if not (observe is None or callable(observe)):
+        raise TypeError(f"observe must be a function of the parameters, got {observe!r}.")
     target = _target(log_density, data, constraints)
     storage = None if store is None else Storage(store)
     if storage:
         seed = storage.stored_seed() if seed is None else seed
         chains = storage.stored("chains") if chains is None and starts is None else chains
     length = Length.checked(ess, draws, max_evaluations)
-    settings = Settings(length, warmup, seed, thin, observe, keep, progress, devices)
+    settings = Settings(length, warmup, seed, thin, keep, progress, devices)
     first_points = Starts.of(target, init, starts, chains)
 
-    captures = Captures(target, kernel, observe)
-    with captures.compiling_afresh_if_changed(), Progress(progress) as bar, ExitStack() as held:
-        for model in traceable_models(target, take(first_points.positions, 0), dtype, captures):
+    source = Source(target, kernel, observe, take(first_points.positions, 0))
+    with Progress(progress) as bar, ExitStack() as held:
+        *_, last = models = traceable_models(source, dtype)
+        for model in models:
             if chains is None and starts is None:
                 first_points = first_points.counted_for(model)
-            with working_precision(model.dtype, captures):
-                run = Run(model, kernel, first_points, settings)
-                identify = functools.partial(identity, model, kernel, first_points, settings)
+            with working_precision(model.dtype):
+                try:
+                    run = Run(model, first_points, settings)
+                except UnusableStart:
+                    if model is last:
+                        raise
+                    continue
+                identify = functools.partial(identity, model, first_points, settings)
                 if storage and not storage.take_up(run, identify, held):
                     continue
-                conduct(run, bar, storage, captures)
-            if not (run.has_round_off and model.dtype == "float32"):
+                conduct(run, bar, storage)
+            # What looks like a fault of the density in float32 may be none in float64.
+            if not run.goal.fault:
                 break
-    return right_or_loud(run, storage, captures)
+    return right_or_loud(run, storage)
 
 
 def _target(log_density: Any, data: PyTree, constraints: PyTree) -> Target:

@@ -3,7 +3,6 @@
 import dataclasses
 import numbers
 import secrets
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -12,7 +11,6 @@ from jax.experimental import multihost_utils
 
 from mcmcjax.core import precision
 from mcmcjax.core.arguments import check_between, whole_number
-from mcmcjax.core.arrays import PyTree
 from mcmcjax.core.machine import chosen_devices, count_cores
 from mcmcjax.core.noise import seed_of
 
@@ -47,14 +45,11 @@ class Settings:
     warmup: int | None
     seed: Any
     thin: int
-    observe: Callable[[PyTree], PyTree] | None
     keep: str
     progress: bool | None
     devices: Any
 
     def __post_init__(self) -> None:
-        if not (self.observe is None or callable(self.observe)):
-            raise TypeError(f"observe must be a function of the parameters, got {self.observe!r}.")
         if self.keep not in ("draws", "moments"):
             raise ValueError(f'keep must be "draws" or "moments", got {self.keep!r}.')
         if self.progress not in (None, True, False):

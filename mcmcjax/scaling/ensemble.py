@@ -6,12 +6,16 @@ import jax
 import numpy as np
 from scipy.stats import iqr
 
-from mcmcjax.core.arrays import Array, PyTree
+from mcmcjax.core.arrays import PyTree, take
 from mcmcjax.core.data import as_array, is_number_list
 from mcmcjax.core.layout import Layout
+from mcmcjax.core.precision import FLOAT32, FLOAT64, working_precision
 from mcmcjax.core.target import LogDensity, Target
-from mcmcjax.sampling.inputs.captures import Captures
-from mcmcjax.sampling.inputs.model import FLOAT32, FLOAT64, explaining, working_precision
+from mcmcjax.tracing.advice import explaining
+from mcmcjax.tracing.broadcasts import check_broadcasts
+from mcmcjax.tracing.casts import log_densities
+from mcmcjax.tracing.indices import check_indices
+from mcmcjax.tracing.target import TracedTarget
 
 LEAST_CHAINS = 8
 # An error of this sd in the log density moves an acceptance rate by about 1e-4.
@@ -71,8 +75,7 @@ def _variance(density: Any, starts: np.ndarray) -> np.ndarray:
 
 def _precision(target: Target, layout: Layout, starts: np.ndarray) -> np.dtype:
     """float32, unless JAX is set to float64 or round-off would show in the acceptance."""
-    with explaining("The log density"), working_precision(FLOAT64, Captures(target)):
-        exact = np.asarray(_log_densities(target, layout, starts))
+    exact = _log_densities(target, layout.unravel(starts), FLOAT64)
     if not np.isfinite(exact).all():
         raise ValueError(
             f"The log density is not finite at {np.sum(~np.isfinite(exact))} of {len(exact)} "
@@ -80,11 +83,15 @@ def _precision(target: Target, layout: Layout, starts: np.ndarray) -> np.dtype:
         )
     if jax.dtypes.canonicalize_dtype(float) == FLOAT64:
         return FLOAT64
-    with working_precision(FLOAT32, Captures(target)):
-        error = np.std(np.asarray(_log_densities(target, layout, starts)) - exact)
+    with np.errstate(all="ignore"):
+        error = np.std(_log_densities(target, layout.unravel(starts), FLOAT32) - exact)
     return FLOAT32 if error < _TOLERATED_ROUND_OFF else FLOAT64
 
 
-@jax.jit
-def _log_densities(target: Target, layout: Layout, starts: Array) -> Array:
-    return jax.lax.map(lambda x: target(layout.unravel(x)), starts)
+def _log_densities(target: Target, positions: PyTree, dtype: np.dtype) -> np.ndarray:
+    with explaining("The log density"), working_precision(dtype):
+        program = TracedTarget.of(target, take(positions, 0)).density
+        if dtype == FLOAT64:
+            check_broadcasts(program, target)
+            check_indices(program, target, positions)
+    return log_densities(program, positions)

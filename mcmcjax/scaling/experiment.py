@@ -1,6 +1,5 @@
 """The arguments that `study`, `curve` and `autocorrelation` have in common."""
 
-import functools
 import math
 from typing import Any, NamedTuple, Self
 
@@ -8,14 +7,13 @@ import jax
 import numpy as np
 
 from mcmcjax.core.arguments import whole_number
-from mcmcjax.core.arrays import Array, PyTree
+from mcmcjax.core.arrays import PyTree
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.noise import seed_of
-from mcmcjax.core.target import Target
+from mcmcjax.core.precision import working_precision
 from mcmcjax.driver.pure import run
 from mcmcjax.sampling.fit import Fit
-from mcmcjax.sampling.inputs.model import working_precision
 from mcmcjax.sampling.settings import checked_seed
 from mcmcjax.scaling import theory
 from mcmcjax.scaling.ensemble import LEAST_CHAINS, Ensemble, seed_words
@@ -138,14 +136,11 @@ def _continued(fit: Fit, count: int, generator: np.random.Generator) -> Ensemble
     ends = layout.ravel(states.position)
     rounds = math.ceil(max(count, 2**12 // layout.size) / len(ends))
     gap, visited = math.ceil(3 * kernel.memory(layout.size)), []
+    # A new function for each fit, so that the target is traced as it is now. Under jit, the draws
+    # that nobody reads are never stored.
+    later = jax.jit(lambda key, kernel, target, states: run(key, kernel, target, states, gap)[0])
     with working_precision(ends.dtype):
         for _ in range(rounds):
-            states = _later(seed_words(generator), kernel, fit.target, states, gap)
+            states = later(seed_words(generator), kernel, fit.target, states)
             visited.append(layout.ravel(jax.device_get(states).position))
     return Ensemble.at(fit.target, layout.unravel(np.concatenate(visited)))
-
-
-@functools.partial(jax.jit, static_argnames="steps")
-def _later(key: Array, kernel: Kernel, target: Target, states: Any, steps: int) -> Any:
-    # Under jit, the draws that nobody reads are never stored.
-    return run(key, kernel, target, states, steps)[0]

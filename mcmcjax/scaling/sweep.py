@@ -8,7 +8,6 @@ that fit its cache, one group to a core; the grouping does not change the random
 import dataclasses
 import functools
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -21,12 +20,13 @@ from jax import lax
 from mcmcjax.core.arrays import Array, cast_floats, like
 from mcmcjax.core.kernel import Kernel, check_kernel, evaluations
 from mcmcjax.core.layout import Layout
+from mcmcjax.core.machine import count_cores
 from mcmcjax.core.noise import Noise
-from mcmcjax.core.precision import platform
-from mcmcjax.core.target import Target
-from mcmcjax.sampling.inputs.captures import Captures
-from mcmcjax.sampling.inputs.model import explaining, working_precision
+from mcmcjax.core.precision import platform, working_precision
 from mcmcjax.scaling.ensemble import Ensemble
+from mcmcjax.tracing.advice import explaining
+from mcmcjax.tracing.cache import per_model
+from mcmcjax.tracing.target import TracedTarget
 
 # Totals stay accurate in float32 for this many steps. The host adds blocks up in float64.
 _LONGEST_BLOCK = 4096
@@ -79,18 +79,24 @@ def sweep[T](
     on_cpu = platform() == "cpu"
     size = _group_size(chains, dimension, len(step_sizes), on_cpu)
     kernel, step_sizes = kernel.replace(step_size=1.0), step_sizes.astype(ensemble.dtype)
+    position = ensemble.layout.unravel(ensemble.starts[0].astype(ensemble.dtype))
+    with explaining("The kernel or the log density"), working_precision(ensemble.dtype):
+        target = TracedTarget.of(ensemble.target, position)
+        target = jax.device_put(target.for_kernel(kernel, ensemble.target, position))
 
     def run_group(first: int) -> list[T]:
         # The last group may wrap around, which keeps every group the same shape.
         group = np.arange(first, first + size, dtype=np.uint32)
         with (
             explaining("The kernel or the log density"),
-            working_precision(ensemble.dtype, Captures(ensemble.target)),
+            working_precision(ensemble.dtype),
         ):
-            blocks = _blocks(kernel, ensemble, step_sizes, stops, seed, group, offsets, not on_cpu)
+            blocks = _blocks(
+                kernel, target, ensemble, step_sizes, stops, seed, group, offsets, not on_cpu
+            )
             return [read(block) for block in blocks]
 
-    with ThreadPoolExecutor(os.cpu_count() if on_cpu else 1) as pool:
+    with ThreadPoolExecutor(count_cores() if on_cpu else 1) as pool:
         groups = list(pool.map(run_group, range(0, min(least_chains or chains, chains), size)))
     return jax.tree.map(lambda *parts: np.concatenate(parts, axis=1)[:, :chains], *groups)
 
@@ -107,6 +113,7 @@ def _group_size(chains: int, dimension: int, step_sizes: int, on_cpu: bool) -> i
 
 def _blocks(
     kernel: Kernel,
+    target: TracedTarget,
     ensemble: Ensemble,
     step_sizes: np.ndarray,
     stops: Sequence[int],
@@ -116,7 +123,7 @@ def _blocks(
     at_once: bool,
 ) -> Iterator[Block]:
     starts = ensemble.starts[chains % len(ensemble.starts)].astype(ensemble.dtype)
-    fixed = kernel, ensemble.target, ensemble.layout, step_sizes
+    fixed = kernel, target, ensemble.layout, step_sizes
     states, origin = _initial_states(*fixed, starts), starts if offsets else None
     totals: Any = None
     clock = 0
@@ -130,20 +137,20 @@ def _blocks(
         yield Block(starts, ensemble.layout.ravel(jax.device_get(states).position), totals)
 
 
-@jax.jit
+@per_model
 def _initial_states(
-    kernel: Kernel, target: Target, layout: Layout, step_sizes: Array, starts: Array
+    kernel: Kernel, target: TracedTarget, layout: Layout, step_sizes: Array, starts: Array
 ) -> Any:
     def start(step_size: Array, x: Array) -> Any:
         return kernel.replace(step_size=step_size).init(target, layout.unravel(x))
 
-    return jax.vmap(jax.vmap(start, (None, 0)), (0, None))(step_sizes, starts)
+    return target.run_kernel(jax.vmap(jax.vmap(start, (None, 0)), (0, None)), step_sizes, starts)
 
 
-@functools.partial(jax.jit, static_argnames="at_once")
+@functools.partial(per_model, static_argnames="at_once")
 def _advance(
     kernel: Kernel,
-    target: Target,
+    target: TracedTarget,
     layout: Layout,
     step_sizes: Array,
     states: Any,
@@ -175,7 +182,9 @@ def _advance(
     zeros = jnp.zeros((len(step_sizes), len(chains)), step_sizes.dtype)
     offset = None if origin is None else zeros[..., None] * origin
     totals = Totals(zeros, zeros, zeros, zeros, offset)
-    return lax.fori_loop(*span, each_step_size, (states, totals))
+    return target.run_kernel(
+        lambda rows: lax.fori_loop(*span, each_step_size, rows), (states, totals)
+    )
 
 
 def _in_turn[T](update: Callable[[Array, T], T]) -> Callable[[Array, T], T]:

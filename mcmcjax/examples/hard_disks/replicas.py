@@ -74,7 +74,7 @@ class Replicas:
                 measured.append(jax.device_get(observables))
             return _Group(rng, kernel, states), _join(measured, axis=1)
 
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(os.process_cpu_count()) as pool:
             try:
                 groups, measured = zip(*pool.map(advance, self._groups), strict=True)
             finally:

@@ -10,10 +10,12 @@ from mcmcjax.core.euclidean import Point
 from mcmcjax.core.kernel import Fault
 from mcmcjax.core.layout import named_leaves
 from mcmcjax.sampling import describe
+from mcmcjax.sampling.checks.float32 import find_changed_model, find_lost_region
 from mcmcjax.sampling.checks.runaway import find_runaway
 from mcmcjax.sampling.motion.chains import Chains
 from mcmcjax.sampling.motion.stretch import Stretch
 from mcmcjax.sampling.problems import Problem
+from mcmcjax.tracing import entries
 
 # Where proposals cannot be rebuilt: a larger share of NaN gradients is no mere overflow in a tail.
 _TOLERATED_NAN_GRADIENTS = 0.002
@@ -21,12 +23,17 @@ _TOLERATED_NAN_GRADIENTS = 0.002
 
 def find_fault(chains: Chains, stretch: Stretch, phase: Phase) -> Problem | None:
     """The first fault of the user's functions that shows in a stretch."""
-    return (
+    states = stretch.unthinned[0]
+    chains.check_indices(states.position, batch_axes=2)
+    fault = (
         _nan_proposal(chains, stretch)
         or find_runaway(chains)
         or _infinite_density(chains, stretch)
         or (None if phase == Phase.BURN_IN else _nan_gradient(chains, stretch))
     )
+    if fault:
+        return find_changed_model(chains, states, at_a_fault=True) or fault
+    return None if phase == Phase.BURN_IN else find_lost_region(chains, stretch)
 
 
 def _nan_proposal(chains: Chains, stretch: Stretch) -> Problem | None:
@@ -45,12 +52,14 @@ def _infinite_density(chains: Chains, stretch: Stretch) -> Problem | None:
         return None
     proposals = _proposals(chains, stretch, Fault.INFINITE_DENSITY)
     if proposals is None:
-        where = f"near {_point_before(chains, stretch, Fault.INFINITE_DENSITY)}"
+        where = f"near {_point_before(chains, stretch, Fault.INFINITE_DENSITY)}."
     else:
-        where = f"at {describe.describe_point(chains.model.target, take(proposals, 0).position)}"
+        position = take(proposals, 0).position
+        where = f"at {describe.describe_point(chains.model.target, position)}."
+        where += chains.model.target.blame(position)
     return Problem(
         "infinite_density",
-        f"The log density is +inf {where}.",
+        f"The log density is +inf {where}",
         "Look for a log of zero with the wrong sign, a division by zero, or a scale that can reach "
         "zero. To exclude a region, return -inf there.",
     )
@@ -66,6 +75,7 @@ def _nan_gradient(chains: Chains, stretch: Stretch) -> Problem | None:
             return None
         names = _culprits(stretch, Fault.NAN_GRADIENT)
         where = f"near {_point_before(chains, stretch, Fault.NAN_GRADIENT)}"
+        culprits = entries.non_finite(chains.model.target)
     else:
         # Overflow far out in the tails excludes no mass, and is only counted.
         floor = np.median(chains.states.log_density) - 2 * typical_drop(chains.dimension)
@@ -75,10 +85,11 @@ def _nan_gradient(chains: Chains, stretch: Stretch) -> Problem | None:
         state = take(proposals, matters.argmax())
         names = describe.non_finite_gradient(state)
         where = f"at {describe.describe_point(chains.model.target, state.position)}"
+        culprits = chains.model.culprits(state.position)
     return Problem(
         "nan_gradient",
         f"The gradient for {names} is NaN or infinite {where}, where the density is finite, so "
-        f"the chains cannot go there.{chains.model.spoiled_data()}",
+        f"the chains cannot go there.{culprits}",
         describe.NAN_GRADIENT_REMEDY,
     )
 

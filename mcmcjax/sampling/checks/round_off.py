@@ -7,19 +7,19 @@ from mcmcjax.adaptation.window import Window
 from mcmcjax.core.arrays import is_continuous
 from mcmcjax.core.euclidean import Point
 from mcmcjax.sampling import describe
+from mcmcjax.sampling.checks.float32 import TOLERATED_NOISE, find_changed_model
 from mcmcjax.sampling.motion.chains import Chains
 from mcmcjax.sampling.problems import Problem
 
-# An error of this sd in the log density changes probabilities by a tenth.
-TOLERATED_NOISE = 0.1
 LEAST_VALUES_PER_SD = 8
 _LINE = np.linspace(-0.1, 0.1, 9)
 
 
 def find_round_off(chains: Chains, window: Window) -> Problem | None:
     """Measure the round-off where the chains stood in a window, once they have burnt in."""
-    if not hasattr(window.states, "log_density"):
-        return None
+    changed = find_changed_model(chains, window.states)
+    if changed or not hasattr(window.states, "log_density"):
+        return changed
     cause = _coarse_position(chains, window) or _noisy_density(chains, window)
     if cause is None:
         return None

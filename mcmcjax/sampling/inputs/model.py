@@ -1,79 +1,61 @@
-"""A user's density, tried once without running it, to choose a precision and explain mistakes."""
+"""A user's model, traced in each precision that may be tried, and checked without running it."""
 
 import contextlib
 import dataclasses
+import functools
 import math
-import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import jax.extend.core
+import jax.numpy as jnp
 import numpy as np
 
 from mcmcjax.core import precision
 from mcmcjax.core.arrays import PyTree, cast_floats, count_values, is_continuous
-from mcmcjax.core.layout import named_leaves
-from mcmcjax.core.precision import full_matmul_precision
+from mcmcjax.core.data import is_number_list
+from mcmcjax.core.kernel import Kernel
+from mcmcjax.core.precision import FLOAT32, FLOAT64, working_precision
 from mcmcjax.core.target import Target
-from mcmcjax.sampling.inputs.captures import Captures
-from mcmcjax.sampling.inputs.indexing import call, check_indices
+from mcmcjax.tracing import casts, entries
+from mcmcjax.tracing.advice import explaining
+from mcmcjax.tracing.broadcasts import check_broadcasts
+from mcmcjax.tracing.fingerprint import digest
+from mcmcjax.tracing.indices import check_indices, trial_positions
+from mcmcjax.tracing.jaxprs import equations, variables
+from mcmcjax.tracing.program import Program
+from mcmcjax.tracing.target import TracedTarget, describe_kernel
 
-FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 _VECTORS_OF_A_KERNEL = 16
 
-_ADVICE = {
-    jax.errors.TracerBoolConversionError: (
-        "branches on a parameter with Python's `if`, `while`, `and`, `or`, `min` or `max`. Write "
-        "`jnp.where(condition, a, b)`, `&`, `|`, `jnp.minimum` or `jax.lax.cond` instead"
-    ),
-    jax.errors.TracerArrayConversionError: (
-        "passes a parameter or data to NumPy or SciPy, or indexes a NumPy array with one. Write "
-        "`jax.numpy` for `numpy`, `jax.scipy` for `scipy`, and `jnp.asarray(array)[index]`"
-    ),
-    jax.errors.TracerIntegerConversionError: (
-        "uses an array as a size or a list index. Pass sizes in `data` as Python ints"
-    ),
-    jax.errors.NonConcreteBooleanIndexError: (
-        "indexes with a boolean mask. Write `jnp.where(mask, values, 0).sum()` instead"
-    ),
-    jax.errors.ConcretizationTypeError: (
-        "needs a parameter or data as a Python number, as `float` and the `math` module do. Write "
-        "`jax.numpy` functions instead, and pass sizes in `data` as Python ints"
-    ),
-}
 
-_ADVICE_BY_MESSAGE = {
-    r"<U\d|\bstr\d|has no attribute 'cat'": (
-        "computes with a column of text. Pass integer codes in `data` instead, such as "
-        '`column.astype("category").cat.codes`'
-    ),
-    "Indexer must have integer": (
-        "indexes with a real number. Declare an integer parameter with mj.constraints.integer, "
-        "and pass indices in `data` as integers"
-    ),
-    r"missing 1 required positional|takes \d positional arguments? but": (
-        "may take the wrong arguments. The log density, a Conditional and log_likelihood are "
-        "passed the data if, and only if, the call has `data=`; observe and reference never are"
-    ),
-}
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """The user's functions as they were passed, and a position that they take."""
+
+    target: Target
+    kernel: Kernel | None
+    observe: Callable[[PyTree], PyTree] | None
+    position: PyTree
 
 
-def traceable_models(
-    target: Target, position: PyTree, dtype: Any, captures: Captures
-) -> Iterator[Model]:
-    """The model in each precision to try, without those that its code was not written for."""
-    errors = []
-    candidates = _precisions(dtype)
-    for candidate in candidates:
-        try:
-            model = Model.of(target, position, candidate, captures)
-        except TypeError as error:  # such as a float32 carry in `lax.scan`, fed float64
-            errors.append(error)
-        else:
-            yield model
-    if len(errors) == len(candidates):
+def traceable_models(source: Source, dtype: Any) -> list[Model]:
+    """The model in each precision to try, without those that its code or data do not allow."""
+    wanted = _precisions(dtype)
+    models: dict[np.dtype, Model] = {}
+    errors: list[Exception] = []
+    # Float64 comes first, since a run in float32 is checked against it.
+    for candidate in FLOAT64, FLOAT32:
+        is_needed = candidate == FLOAT64 or wanted[0] == FLOAT32 or not models
+        if is_needed and (candidate == FLOAT64 or candidate in wanted):
+            try:
+                models[candidate] = Model.of(source, candidate, models.get(FLOAT64))
+            except (TypeError, ValueError, OverflowError) as error:  # such as a float32 carry
+                errors += [error] * (candidate in wanted)
+    if not (usable := [models[candidate] for candidate in wanted if candidate in models]):
         raise errors[0]
+    return usable
 
 
 def _precisions(dtype: Any) -> list[np.dtype]:
@@ -86,107 +68,128 @@ def _precisions(dtype: Any) -> list[np.dtype]:
     raise ValueError(f'dtype must be "float32" or "float64", got {dtype!r}.')
 
 
-@contextlib.contextmanager
-def working_precision(dtype: np.dtype, captures: Captures | None = None) -> Iterator[None]:
-    """Work in `dtype`. Wild proposals overflow by design, so NumPy stays quiet about it."""
-    captures = captures or Captures()
-    try:
-        with jax.enable_x64(dtype == FLOAT64), full_matmul_precision(), np.errstate(all="ignore"):
-            captures.forget_other_precision()
-            yield
-    finally:
-        captures.forget_other_precision()
-
-
-@contextlib.contextmanager
-def explaining(what: str) -> Iterator[None]:
-    """Turn JAX's complaints about code that it cannot trace into advice."""
-    try:
-        yield
-    except tuple(_ADVICE) as error:
-        advice = next(text for kind, text in _ADVICE.items() if isinstance(error, kind))
-        raise TypeError(f"{what} {advice}.") from error
-    except (TypeError, IndexError, AttributeError) as error:
-        for sign, advice in _ADVICE_BY_MESSAGE.items():
-            if re.search(sign, str(error)):
-                raise TypeError(f"{what} {advice}. ({error})") from error
-        raise
-
-
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """A target that is known to trace to a scalar in a working precision."""
+    """A target with its kernel and what is recorded of it, traced in a working precision."""
 
-    target: Target
+    source: Source  # with a copy of the data, in the working precision
     dtype: np.dtype
-    size: int  # how many numbers it reads: parameters, data and captured arrays
-    footprint: int  # how many numbers it computes for one chain, as a bound on a gradient's memory
-    uses_float32: bool
+    traced: TracedTarget
+    recorded: Program | None  # from the parameters to what is kept, unless that is the parameters
+    exact: Program | None  # the density in float64, if it can be traced so
+    rounded: tuple[np.ndarray, ...]  # entries of the data that came in float32, too coarsely
+    opaque_values: Any  # the density at fixed points, if it calls Python code that no trace sees
 
     @classmethod
-    def of(cls, target: Target, position: PyTree, dtype: np.dtype, captures: Captures) -> Self:
-        target = target.replace(copies_constants=True) if captures.wide_arrays else target
+    def of(cls, source: Source, dtype: np.dtype, exact: Model | None = None) -> Self:
+        given = source.target
         # A copy, since the user may change the data in place while a fit can still be extended.
-        target = jax.tree.map(lambda leaf: _copy(leaf, dtype), target)
-        position = cast_floats(position, dtype)
-        _check_integers_fit(target, dtype)
-        with working_precision(dtype, captures), explaining("The log density"):
-            traced = call.trace(target, position).jaxpr
-            check_indices(target, position, traced.jaxpr)
-        size = sum(math.prod(value.shape) for value in (*traced.in_avals, *traced.consts))
-        parameters = traced.jaxpr.invars[-len(jax.tree.leaves(position)) :]
-        footprint = _footprint(traced.jaxpr, set(parameters)) + _VECTORS_OF_A_KERNEL * count_values(
-            position
-        )
-        uses_float32 = dtype == FLOAT32 or _computes_in_float32(traced.jaxpr)
-        return cls(target, dtype, size, footprint, uses_float32)
+        target = jax.tree.map(lambda leaf: _copy(leaf, dtype), given)
+        position = cast_floats(source.position, dtype)
+        if dtype == FLOAT32:
+            known = exact.traced.density.constants if exact else jax.tree.leaves(target)
+            casts.check_integers(given, [*known, *jax.tree.leaves(position)])
+        with working_precision(dtype):
+            with explaining("The log density"):
+                traced = TracedTarget.of(target, position)
+            with explaining("The log density, or a function of the kernel,"):
+                traced = traced.for_kernel(source.kernel, target, position)
+            with explaining("observe"):
+                recorded = _recorded(source.observe, target, position)
+        reference = exact.traced.density if exact else traced.density if dtype == FLOAT64 else None
+        rounded = exact.rounded if exact else casts.already_rounded(given, traced.density)
+        opaque_values = None
+        if traced.density.has_callback():
+            opaque_values = casts.log_densities(traced.density, trial_positions(target, position))
+        source = dataclasses.replace(source, target=target, position=position)
+        return cls(source, dtype, traced, recorded, reference, rounded, opaque_values)
+
+    @property
+    def target(self) -> Target:
+        return self.source.target
+
+    @functools.cached_property
+    def size(self) -> int:
+        """How many numbers it reads: parameters, data and captured arrays."""
+        return sum(math.prod(aval.shape) for aval in self.traced.density.code.jaxpr.in_avals)
+
+    @functools.cached_property
+    def footprint(self) -> int:
+        """How many numbers it computes for one chain, as a bound on a gradient's memory."""
+        program = self.traced.density
+        jaxpr = program.code.jaxpr
+        own = _footprint(jaxpr, set(jaxpr.invars[len(program.constants) :]))
+        return own + _VECTORS_OF_A_KERNEL * count_values(self.source.position)
 
     @property
     def work(self) -> int:
         """About how many numbers an evaluation reads and writes for one chain."""
         return self.size + self.footprint
 
-    def spoiled_data(self) -> str:
-        """A sentence that names the entries of the data with NaN or infinity, if there are any."""
-        found = [
-            f"{name} ({np.count_nonzero(~np.isfinite(leaf))} of {np.size(leaf)} values)"
-            for name, leaf in named_leaves({"data": self.target.data}).items()
-            if is_continuous(leaf) and not np.isfinite(leaf).all()
-        ]
-        return f" There is NaN or infinity in {', '.join(found)}." if found else ""
+    @functools.cached_property
+    def uses_float32(self) -> bool:
+        return self.dtype == FLOAT32 or any(
+            equation.primitive.name == "convert_element_type"
+            and equation.params["new_dtype"] == FLOAT32
+            for equation in equations(self.traced.density.code.jaxpr)
+        )
+
+    def check(self) -> bool:
+        """Refuse a density that JAX would read otherwise than it is meant.
+
+        Returns whether its indices must be checked again wherever the chains go.
+        """
+        check_broadcasts(self.traced.density, self.target)
+        positions = trial_positions(self.target, self.source.position)
+        return check_indices(self.traced.density, self.target, positions)
+
+    def digests(self) -> dict[str, str | None]:
+        """Hashes of the user's functions and of all that they captured, by their role."""
+        traced, kernel = self.traced, self.source.kernel
+        programs = [program.digest() for program in (traced.density, traced.gradient) if program]
+        moves = traced.revision and traced.revision.digest
+        return {
+            "model": digest((programs, self.opaque_values, self.target.replace(data=None))),
+            "kernel": digest((moves, describe_kernel(kernel), kernel)) if kernel else None,
+            "observe": self.recorded.digest() if self.recorded else None,
+        }
+
+    def culprits(self, position: PyTree) -> str:
+        """Sentences on why the density or its gradient may not be finite at a position."""
+        return self.target.blame(position) or entries.non_finite(self.target)
+
+
+def _recorded(observe: Any, target: Target, position: PyTree) -> Program | None:
+    if observe is None and not target.derives:
+        return None
+
+    def record(target: Target, params: PyTree) -> PyTree:
+        values = target.derive(params)
+        values = values if observe is None else observe(values)
+        return jax.tree.map(jnp.asarray, values, is_leaf=is_number_list)
+
+    program = Program.of(record, target, target.constrain(position))
+    if not program.code.result.num_leaves:
+        raise ValueError("observe must return an array, or a pytree of arrays.")
+    return program
 
 
 def _copy(leaf: Any, dtype: np.dtype) -> Any:
-    if isinstance(leaf, jax.Array):  # which cannot change
-        return leaf.astype(dtype) if is_continuous(leaf) else leaf
-    return np.array(leaf, dtype if is_continuous(leaf) else None)
+    if isinstance(leaf, jax.Array) and not (is_continuous(leaf) and leaf.dtype != dtype):
+        return leaf  # which cannot change
+    with np.errstate(over="ignore"):
+        return np.array(leaf, dtype if is_continuous(leaf) else None)
 
 
 def _footprint(jaxpr: Any, dependent: set[Any] | None) -> int:
     """The total size of the values that depend on some variables, or with None of all values."""
     total = 0
     for equation in jaxpr.eqns:
-        inputs = (v for v in equation.invars if isinstance(v, jax.extend.core.Var))
         if dependent is not None:
-            if dependent.isdisjoint(inputs):
+            if dependent.isdisjoint(variables(equation.invars)):
                 continue
             dependent.update(equation.outvars)
         inner = sum(_footprint(j, None) for j in jax.extend.core.jaxprs_in_params(equation.params))
         own = sum(getattr(v.aval, "size", 0) for v in equation.outvars)
         total += max(own, inner * equation.params.get("length", 1))
     return total
-
-
-def _computes_in_float32(jaxpr: Any) -> bool:
-    narrows = any(
-        equation.primitive.name == "convert_element_type"
-        and equation.params["new_dtype"] == FLOAT32
-        for equation in jaxpr.eqns
-    )
-    return narrows or any(map(_computes_in_float32, jax.extend.core.subjaxprs(jaxpr)))
-
-
-def _check_integers_fit(target: Target, dtype: np.dtype) -> None:
-    for name, leaf in named_leaves({"data": target.data}).items():
-        if dtype == FLOAT32 and leaf.dtype == np.int64 and np.abs(leaf).max(initial=0) >= 2**31:
-            raise ValueError(f"{name} holds integers too large for 32 bits. Rescale them.")

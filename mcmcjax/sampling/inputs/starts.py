@@ -15,12 +15,14 @@ from mcmcjax.core.data import as_array, is_number_list
 from mcmcjax.core.kernel import Fault, Kernel, fault_of
 from mcmcjax.core.layout import Layout, covers, named_leaves, path_name
 from mcmcjax.core.machine import gigabytes, host_memory
+from mcmcjax.core.precision import FLOAT32
 from mcmcjax.core.target import Target
 from mcmcjax.kernels.enumerate import Enumerate
 from mcmcjax.kernels.gibbs import Gibbs
 from mcmcjax.sampling.describe import NAN_GRADIENT_REMEDY, describe_point, non_finite_gradient
 from mcmcjax.sampling.inputs.model import Model
 from mcmcjax.sampling.settings import default_chains
+from mcmcjax.tracing.casts import log_densities
 
 RADIUS = 2.0
 REDRAWS = 100
@@ -31,6 +33,10 @@ _ISOLATED = (
     "The log density is finite at init, but at no point next to it. Declare whole numbers with "
     "mj.constraints.integer, and other restrictions in `constraints` too."
 )
+
+
+class UnusableStart(ValueError):
+    """No start was found with a finite density and gradient, in the precision that was tried."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +90,7 @@ class Starts:
         if not self.disperse:
             states = evaluate(centres)
             for chain in np.flatnonzero(fault_of(states))[:1]:
-                raise ValueError(_explain(model, states, chain, f"the start of chain {chain}"))
+                raise UnusableStart(_explain(model, states, chain, f"the start of chain {chain}"))
             return states
 
         around = functools.partial(self._around, model.target, _enumerated(kernel), rng)
@@ -93,10 +99,10 @@ class Starts:
             states = evaluate(positions)
             faults = fault_of(states)
             for chain in np.flatnonzero(faults == Fault.INFINITE_DENSITY)[:1]:
-                raise ValueError(_explain(model, states, chain, "a start near init"))
+                raise UnusableStart(_explain(model, states, chain, "a start near init"))
             if not faults.any():
                 if attempt > 4 and _coincide(positions, centres):
-                    raise ValueError(_ISOLATED)
+                    raise UnusableStart(_ISOLATED)
                 return states
             if attempt == 0:
                 at_init = evaluate(centres)
@@ -109,8 +115,8 @@ class Starts:
             positions = _where(faults > 0, around(centres, radius), positions)
         if anchored:
             nearby = _explain(model, states, faults.argmax(), "points next to init")
-            raise ValueError(f"{nearby} Declare whole numbers with mj.constraints.integer.")
-        raise ValueError(
+            raise UnusableStart(f"{nearby} Declare whole numbers with mj.constraints.integer.")
+        raise UnusableStart(
             _explain(model, at_init, 0, "init, and unusable at all points tried near it")
         )
 
@@ -227,4 +233,8 @@ def _explain(model: Model, states: Any, chain: Any, where: str) -> str:
             "Start where the density is positive and finite, and declare each bounded parameter in "
             "`constraints`."
         )
-    return f"{cause} at {where}: {point}.{model.spoiled_data()} {remedy}"
+        if model.dtype == FLOAT32 and model.exact:
+            (exact,) = log_densities(model.exact, take(states.position, np.array([chain])))
+            if np.isfinite(exact):
+                remedy = 'It is finite in float64, so float32 is the cause. Use dtype="float64".'
+    return f"{cause} at {where}: {point}.{model.culprits(state.position)} {remedy}"

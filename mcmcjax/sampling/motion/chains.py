@@ -35,6 +35,7 @@ from mcmcjax.sampling.inputs.model import Model
 from mcmcjax.sampling.motion import host_noise
 from mcmcjax.sampling.motion.placement import Launch, Placement
 from mcmcjax.sampling.motion.stretch import Stretch
+from mcmcjax.tracing.indices import check_indices, outermost
 
 _USUAL_ROWS, _MOST_ROWS = 64, 512
 # By whether it runs on a CPU: the numbers that a block may record, and those that it may compute,
@@ -65,9 +66,12 @@ class Chains(Resumable):
         self.count = count_chains(positions)
         self.dimension = Layout.of(positions, batch_axes=1).size
 
-        self._placement = place = Placement(model, self.count, _repeats(kernel, positions), devices)
+        self._has_open_indices = model.check()
+        width = kernel.width(model.target, take(positions, 0))
+        place = Placement(model, self.count, _repeats(kernel, positions), width, devices)
+        self._placement, target = place, model.traced.replace(at_once=place.at_once)
         seed = rng.integers(2**32, size=2, dtype=np.uint32)
-        self._setting = Setting(seed, place.put(model.target), place.spread)
+        self._setting = Setting(seed, place.put(target), place.spread)
         self._noise = None
         if (
             type(kernel) in _STANDS_STILL
@@ -133,6 +137,12 @@ class Chains(Resumable):
         """The log density at one position for each chain; not finite where a chain cannot stand."""
         evaluate = self.stand_at if type(self.kernel) in _STANDS_STILL else self.evaluate
         return np.asarray(evaluate(positions).log_density)
+
+    def check_indices(self, positions: PyTree, batch_axes: int = 1) -> None:
+        """Refuse an index out of range at some positions, if that could not be ruled out before."""
+        if self._has_open_indices:
+            points = outermost(positions, batch_axes)
+            check_indices(self._setting.target.density, self.model.target, points)
 
     def start(self, kernel: Kernel, states: Any, tune: bool) -> None:
         """Go on from some states with a kernel, and with a fresh adapter if it is to be tuned."""

@@ -29,8 +29,10 @@ class Placement:
     thread takes an equal slice of the chains, and their tuning is pooled after every block.
     """
 
-    def __init__(self, model: Model, chains: int, repeats: int, devices: Sequence[Any]) -> None:
-        """`repeats` is about how many gradients' worth of work the kernel does in place of one."""
+    def __init__(
+        self, model: Model, chains: int, repeats: int, width: int, devices: Sequence[Any]
+    ) -> None:
+        """In place of one evaluation, the kernel makes about `repeats`, and `width` at a time."""
         self.on_cpu = devices[0].platform == "cpu"
         is_default = list(devices) == jax.devices()[:1]
         mesh = None if is_default else Mesh(np.array(devices), (AXIS,))
@@ -44,9 +46,13 @@ class Placement:
         self._firsts = [min(c, chains - self.width) for c in range(0, chains, self.width)]
         self._chains = chains
 
-        at_once = working_memory(devices[0]) // (model.footprint * model.dtype.itemsize)
-        groups = math.ceil(chains / len(devices) / max(at_once, 1))
-        self.spread = Spread(mesh, min(groups, self.width))
+        # CPU devices and threads all draw on the same memory.
+        sharers = len(self._firsts) * (len(devices) if self.on_cpu else 1)
+        room = working_memory(devices[0]) // sharers // (model.footprint * model.dtype.itemsize)
+        own = math.ceil(self.width / len(devices))
+        self.spread = Spread(mesh, math.ceil(own / max(room // width, 1)))
+        # If even one chain is too wide, it takes its evaluations in turns.
+        self.at_once = max(room, 1) if width > max(room, 1) else None
 
     def put(self, tree: PyTree) -> PyTree:
         """Arrays that every process holds, on all of the devices."""

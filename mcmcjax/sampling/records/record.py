@@ -1,23 +1,18 @@
 """What the sampling phase leaves behind, gathered block by block."""
 
 import copy
-import functools
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import numpy as np
 
 from mcmcjax.core.arrays import PyTree, is_continuous, take
-from mcmcjax.core.data import is_number_list
 from mcmcjax.core.kernel import left_support, statistics
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.resumable import Resumable
-from mcmcjax.core.target import Target
 from mcmcjax.kernels.gibbs import Gibbs
 from mcmcjax.kernels.halving import HalvingHMC
 from mcmcjax.kernels.harmonic import HarmonicHMC
-from mcmcjax.sampling.inputs.model import explaining
 from mcmcjax.sampling.motion.chains import Chains
 from mcmcjax.sampling.motion.stretch import Stretch, Tally
 from mcmcjax.sampling.records.crossings import Crossings
@@ -32,11 +27,8 @@ class Record(Resumable):
 
     saved = ("tally", "moved", "in_long_streaks", "crossings", "kept", "_origin", "_streaks")
 
-    def __init__(
-        self, chains: Chains, observe: Callable[[PyTree], PyTree] | None, keep: str
-    ) -> None:
-        self._target, self._observe = chains.model.target, observe
-        # Fails now, not after the warm-up, if `observe` cannot be traced.
+    def __init__(self, chains: Chains, keep: str) -> None:
+        self._target, self._recorded = chains.model.target, jax.device_put(chains.model.recorded)
         values = self._quantities(take(chains.states.position, None))
         self.layout = Layout.of(values, batch_axes=2)
         leaves = jax.tree.leaves(values)
@@ -101,19 +93,12 @@ class Record(Resumable):
 
     def _quantities(self, position: PyTree) -> PyTree:
         params = self._target.constrain(position)
-        if self._observe is None and not self._target.derives:
+        if self._recorded is None:
             return jax.tree.map(np.asarray, params)
         # Row by row, so that blocks of every length share one compiled program.
         rows = range(len(jax.tree.leaves(params)[0]))
-        with explaining("observe"):
-            observed = [_observe(self._observe, self._device_target, take(params, r)) for r in rows]
-        if not jax.tree.leaves(observed):
-            raise ValueError("observe must return an array, or a pytree of arrays.")
+        observed = [self._recorded.each(take(params, row)) for row in rows]
         return jax.tree.map(lambda *leaves: np.stack(leaves), *observed)
-
-    @functools.cached_property
-    def _device_target(self) -> Target | None:
-        return jax.device_put(self._target) if self._target.derives else None
 
 
 def _has_moved(moved: np.ndarray, origin: np.ndarray, visited: np.ndarray) -> np.ndarray:
@@ -121,15 +106,3 @@ def _has_moved(moved: np.ndarray, origin: np.ndarray, visited: np.ndarray) -> np
         return moved
     moved = moved | (visited[-1] != origin)
     return moved if moved.all() else moved | (visited != origin).any(0)
-
-
-def recorded(observe: Any, target: Target | None, params: PyTree) -> PyTree:
-    """What is recorded: the parameters and any derived values, as `observe` maps them."""
-    values = params if target is None else target.derive(params)
-    values = values if observe is None else observe(values)
-    return jax.tree.map(jax.numpy.asarray, values, is_leaf=is_number_list)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _observe(observe: Any, target: Target | None, params: PyTree) -> PyTree:
-    return jax.vmap(functools.partial(recorded, observe, target))(params)

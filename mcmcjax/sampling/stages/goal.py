@@ -8,6 +8,7 @@ from mcmcjax.adaptation.window import Phase
 from mcmcjax.core.machine import gigabytes, host_memory
 from mcmcjax.core.resumable import Resumable
 from mcmcjax.sampling.checks.faults import find_fault
+from mcmcjax.sampling.checks.float32 import find_changed_model
 from mcmcjax.sampling.checks.health import Health
 from mcmcjax.sampling.checks.symptoms import lasting_problem
 from mcmcjax.sampling.motion.chains import Chains
@@ -73,8 +74,11 @@ class Goal(Resumable):
         first = max(min(least, _LATEST_FIRST_CHECK), self._record.length)
         self._next_check = first if draws is None else min(first if watch else draws, draws)
 
-    def fill(self) -> Iterator[Step]:
-        """Draw up to the next check, block by block."""
+    def fill(self, checks_precision: bool) -> Iterator[Step]:
+        """Draw up to the next check, block by block.
+
+        If no warm-up has compared the model with float64, the last block does.
+        """
         chains, record, thin, draws = self._chains, self._record, self._thin, self.wanted.draws
         record.kept.reserve(draws or self._next_check)
         convergence, needed = self._outlook
@@ -84,6 +88,8 @@ class Goal(Resumable):
         for stretch in chains.blocks(record.tally.steps, self._next_check * thin, thin, self.limit):
             record.add(stretch)
             self.fault = self.fault or find_fault(chains, stretch, Phase.SAMPLE)
+            if checks_precision and record.length == self._next_check:
+                self.fault = self.fault or find_changed_model(chains, stretch.unthinned[0])
             yield Step(Phase.SAMPLE, stretch.tally, record.tally.steps, expected, convergence)
             if self._is_halted:
                 return

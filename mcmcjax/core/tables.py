@@ -1,0 +1,430 @@
+"""Data from pandas, Polars or xarray, which keep their meaning inside a log density.
+
+The library that holds the data computes whatever involves no parameter, while the density is being
+traced. So labels, dates, categories, missing values and `ddof` mean what they mean outside. Each
+numeric result is a JAX array as well, which enters the program as a captured constant.
+"""
+
+import copy
+import operator
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import set_current_trace, take_current_trace
+from jax.interpreters.partial_eval import DynamicJaxprTracer
+
+_LIBRARIES = ("pandas", "polars", "xarray")
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
+_OPERATORS = (
+    *(f"__{side}{name}__" for name in (*_ARITHMETIC, "matmul") for side in ("", "r")),
+    *(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert")),
+)
+# JAX's arrays have these too, but treat missing values, categories or `ddof` in another way.
+_METHODS = ("std", "var", "sum", "prod", "mean", "min", "max", "argmin", "argmax", "cumsum", "clip")
+
+
+def is_table(value: Any) -> bool:
+    """Whether a value is a data frame, a column or an index."""
+    return _library(value) in _LIBRARIES and hasattr(value, "__array__")
+
+
+@jax.tree_util.register_static
+class Table:
+    """A private copy of a data frame or a column, among a target's data."""
+
+    def __init__(self, source: Any, name: str) -> None:
+        self.source, self.name = _widened(copy.deepcopy(source)), name
+
+    def __eq__(self, other: object) -> bool:
+        is_alike = isinstance(other, Table) and type(other.source) is type(self.source)
+        return is_alike and self.source.equals(other.source)  # type: ignore[attr-defined]
+
+    def __hash__(self) -> int:
+        return hash(self.source.shape)
+
+    def opened(self) -> Any:
+        """What the density receives. It belongs to the trace that `staged` began."""
+        with take_current_trace() as trace:
+            # The density may assign to its copy.
+            return _wrap(copy.copy(self.source), _Origin(self.name, trace))
+
+    def columns(self, name: str) -> Iterator[tuple[str, np.ndarray]]:
+        """The numbers in each column by name, or the codes if it is categorical."""
+        named = [(name, self.source)]
+        if _is_frame(self.source):
+            named = [(f"{name}.{label}", column) for label, column in _columns(self.source)]
+        for label, column in named:
+            if (values := _numbers(column)) is not None:
+                yield label, values
+            if _library(column) == "pandas" and column.dtype == "category":
+                yield label, np.asarray(getattr(column, "cat", column).codes)
+
+
+def check_alignment(tables: list[Table]) -> None:
+    """Refuse two pandas objects of one length that hold a label in different rows."""
+    by_length: dict[int, list[Table]] = {}
+    for table in (table for table in tables if _labels(table.source) is not None):
+        distinct = by_length.setdefault(len(table.source), [])
+        labels = table.source.index
+        if any(labels.equals(other.source.index) for other in distinct):
+            continue
+        for other in distinct:
+            if labels.isin(other.source.index).any():
+                raise ValueError(_misaligned(other.name, table.name))
+        distinct.append(table)
+
+
+def _misaligned(first: str, second: str) -> str:
+    return (
+        f"The rows of {first} and {second} have different labels. pandas would align them by "
+        "label, and JAX pairs them by position. Put them in one data frame to align them, or take "
+        "`.to_numpy()` of each to pair them as they stand."
+    )
+
+
+class _Origin(types.SimpleNamespace):
+    """Which entry of the data a value comes from, and the trace that its arrays belong to."""
+
+    def __init__(self, name: str, trace: Any) -> None:
+        super().__init__(name=name, trace=trace)
+
+
+class Column(DynamicJaxprTracer):
+    """A JAX array that still knows the column, or the number, that it was made from.
+
+    Arithmetic with a parameter gives one with no `source`, which keeps only the default `ddof`.
+    """
+
+    def __init__(self, array: Any, source: Any, origin: _Origin | None, ddof: int) -> None:
+        super().__init__(array._trace, array.aval, array.val, array._line_info, array.parent)
+        # JAX drops a constant once its first tracer is gone.
+        self._array, self._source, self._origin, self._ddof = array, source, origin, ddof
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or hasattr(self.aval, name) or self._source is None:
+            return super().__getattr__(name)
+        return _wrap(getattr(self._source, name), self._origin)
+
+    def __getitem__(self, key: Any) -> Any:
+        adds_axis = any(part is None for part in (key if type(key) is tuple else [key]))
+        if self._source is None or _is_for_jax(key) or adds_axis:
+            if _has_integer_labels(self._source) and _is_traced_integer(key):
+                raise ValueError(self._label_or_position("an array"))
+            return _with_ddof(self._array[key], self._ddof)
+        plain = _unwrap(key)
+        is_ambiguous = _labels(self._source) is not None and _is_integer(plain)
+        if is_ambiguous and not self._means_labels(np.asarray(plain)):
+            return _wrap(self._source.iloc[plain], self._origin)
+        return _wrap(self._source[plain], self._origin)
+
+    def __array__(self, dtype: Any = None, context: Any = None, copy: Any = None) -> np.ndarray:
+        values = self._array if self._source is None else _numbers(self._source)
+        return np.asarray(values, dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if _is_for_jax(inputs):
+            if method != "__call__" or not any(
+                isinstance(v, np.ndarray | np.generic) for v in inputs
+            ):
+                np.asarray(next(v for v in inputs if _is_for_jax(v)))  # raises JAX's own error
+            arrays = (getattr(value, "_array", value) for value in inputs)
+            return _with_ddof(getattr(jnp, ufunc.__name__)(*arrays, **keywords), self._ddof)
+        return _call(getattr(ufunc, method), self._origin, *inputs, **keywords)
+
+    def to_concrete_value(self) -> Any:
+        # A mask that no parameter moves can select from any array.
+        return np.asarray(self) if self._source is not None and self.dtype == bool else None
+
+    def astype(self, dtype: Any, *arguments: Any, **keywords: Any) -> Any:
+        if isinstance(dtype, str) and dtype not in np.sctypeDict:
+            return _wrap(self._source.astype(dtype), self._origin)
+        array = self._array.astype(dtype, *arguments, **keywords)
+        if self._source is None or _library(self._source) == "polars":
+            return _with_ddof(array, self._ddof)
+        return Column(array, self._source.astype(array.dtype), self._origin, self._ddof)
+
+    def _means_labels(self, key: np.ndarray) -> bool:
+        """Whether integers are labels. If they could be positions too, both must agree."""
+        labels = self._source.index
+        if labels.dtype.kind not in "iu":
+            return False
+        if (key < 0).any() and not np.isin(key, labels).all():
+            return False
+        is_position = ((key >= 0) & (key < len(labels))).all()
+        if is_position and (np.asarray(labels)[key] != key).any():
+            raise ValueError(self._label_or_position(str(key) if key.ndim == 0 else "integers"))
+        return True
+
+    def _label_or_position(self, key: str) -> str:
+        return (
+            f"The log density indexes a pandas column of {self._origin.name} with {key}, but its "  # type: ignore[union-attr]
+            "labels are not its positions. Write `.loc[label]`, or `.values[position]`."
+        )
+
+
+class Labelled:
+    """An object of the data's library that is no array of numbers, such as a column of dates."""
+
+    def __init__(self, source: Any, origin: _Origin) -> None:
+        self._source, self._origin = source, origin
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _wrap(getattr(self._source, name), self._origin)
+
+    def __getitem__(self, key: Any) -> Any:
+        if not (_is_for_jax(key) or (type(key) is tuple and _is_frame(self._source))):
+            return _wrap(self._source[_unwrap(key)], self._origin)
+        return self.__jax_array__()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._source[_unwrap(key)] = _unwrap(value)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return _call(self._source, self._origin, *arguments, **keywords)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (_wrap(item, self._origin) for item in self._source)
+
+    def __contains__(self, item: Any) -> bool:
+        return _unwrap(item) in self._source
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self._source, dtype)
+
+    def __jax_array__(self) -> jax.Array:
+        if (values := _numbers(self._source)) is None:
+            raise TypeError(
+                f"The log density passes JAX a part of {self._origin.name} that is not numbers. "
+                "For a column of text or a categorical one, take integer codes, such as "
+                '`column.astype("category").cat.codes`. For dates, take a count, such as '
+                "`(column - column.min()).dt.days`."
+            )
+        return _constant(values, self._origin)
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+@jax.tree_util.register_pytree_node_class
+class Frame(Labelled):
+    """A data frame. `vmap` and `scan` map over its numeric columns."""
+
+    def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
+        columns = [(name, _wrap(column, self._origin)) for name, column in _columns(self._source)]
+        numeric = [(name, column) for name, column in columns if isinstance(column, Column)]
+        return [column for _, column in numeric], tuple(name for name, _ in numeric)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[Any, ...], columns: list[Any]) -> Any:
+        return Rows(names, [_with_ddof(column, 1) for column in columns])
+
+
+@jax.tree_util.register_pytree_node_class
+class Rows:
+    """A data frame's numeric columns, after a transformation of JAX's has taken them apart."""
+
+    def __init__(self, names: tuple[Any, ...], columns: list[Any]) -> None:
+        self._names, self._columns = names, columns
+
+    def __getitem__(self, name: Any) -> Any:
+        if isinstance(name, list):
+            return Rows(tuple(name), list(map(self.__getitem__, name)))
+        if self._names.count(name) != 1:
+            raise KeyError(f"{name!r} must name one of the numeric columns {self._names}.")
+        return self._columns[self._names.index(name)]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_names", ()):
+            raise AttributeError(f"Under jit, vmap or scan, a data frame has no {name!r}.")
+        return self[name]
+
+    def __matmul__(self, other: Any) -> Any:
+        return self.values @ other
+
+    def __jax_array__(self) -> jax.Array:
+        return jnp.stack(self._columns, -1)
+
+    values = property(__jax_array__)
+
+    def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
+        return self._columns, self._names
+
+    tree_unflatten = Frame.tree_unflatten
+
+
+def _delegate(name: str) -> Callable[..., Any]:
+    """A method that the data's library carries out, unless only JAX can."""
+
+    def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_column, failure = isinstance(self, Column), None
+        if self._source is not None and not _is_for_jax((*arguments, *keywords.values())):
+            _check_labels(self, arguments)
+            try:
+                return _call(getattr(self._source, name), self._origin, *arguments, **keywords)
+            except (TypeError, ValueError, AttributeError) as error:  # such as `keepdims=True`
+                failure = error
+        if failure and not is_column:
+            raise failure
+        array = self._array if is_column else self.__jax_array__()
+        ddof = self._ddof if is_column else 0
+        keywords = {"ddof": ddof, **keywords} if name in ("std", "var") else keywords
+        arguments = tuple(getattr(value, "_array", value) for value in arguments)
+        return _with_ddof(getattr(array, name)(*arguments, **keywords), ddof)
+
+    return method
+
+
+for _name in _OPERATORS:
+    setattr(Labelled, _name, _delegate(_name))
+for _name in _OPERATORS + _METHODS:
+    setattr(Column, _name, _delegate(_name))
+for _convert in bool, int, float, operator.index:
+    setattr(
+        Column,
+        f"__{_convert.__name__}__",
+        lambda self, convert=_convert: convert(
+            self._array if self._source is None else self._source
+        ),
+    )
+
+
+def _check_labels(column: Any, arguments: tuple[Any, ...]) -> None:
+    """Refuse to align where pairing by position would do too, and give something else."""
+    labels = _labels(column._source)
+    for other in (other for other in arguments if isinstance(other, Column)):
+        if labels is None or (others := _labels(other._source)) is None:
+            continue
+        if (
+            np.ndim(column._source) == 1
+            and len(labels) == len(others)
+            and not labels.equals(others)
+        ):
+            names = f"a column from {column._origin.name}", f"one from {other._origin.name}"  # type: ignore[union-attr]
+            raise ValueError(_misaligned(*names))
+
+
+def _call(function: Callable[..., Any], origin: Any, *arguments: Any, **keywords: Any) -> Any:
+    return _wrap(function(*_unwrap(arguments), **_unwrap(keywords)), origin)
+
+
+def _wrap(value: Any, origin: Any) -> Any:
+    if _is_frame(value):
+        return Frame(value, origin)
+    is_array = is_table(value) or isinstance(value, np.ndarray | np.number | float)
+    if is_array and (numbers := _numbers(value := _widened(value))) is not None:
+        ddof = int(_library(value) in ("pandas", "polars"))
+        return Column(_constant(numbers, origin), value, origin, ddof)
+    is_own = _library(value) in _LIBRARIES and not hasattr(value, "isoformat")
+    is_dtype = hasattr(value, "kind") and hasattr(value, "name") and not is_array
+    return Labelled(value, origin) if (is_own and not is_dtype) or callable(value) else value
+
+
+def _unwrap(value: Any) -> Any:
+    if isinstance(value, Column | Labelled):
+        return value if value._source is None else value._source
+    if type(value) is dict:
+        return {key: _unwrap(item) for key, item in value.items()}
+    if type(value) is slice:
+        return slice(*_unwrap((value.start, value.stop, value.step)))
+    return type(value)(map(_unwrap, value)) if type(value) in (tuple, list) else value
+
+
+def _constant(values: np.ndarray, origin: _Origin) -> jax.Array:
+    """A tracer for an array. A scalar gets an axis, since JAX would write it into the code."""
+    dtype = {"f": float, "i": int}.get(values.dtype.kind, values.dtype)
+    values = values.astype(jax.dtypes.canonicalize_dtype(dtype), copy=False)
+    with set_current_trace(origin.trace):
+        return jnp.asarray(values) if values.ndim else jnp.asarray(values[None]).reshape(())
+
+
+def _with_ddof(array: Any, ddof: int) -> Any:
+    is_column = ddof and type(array) is DynamicJaxprTracer and array.ndim == 1
+    return Column(array, None, None, ddof) if is_column else array
+
+
+def _numbers(value: Any) -> np.ndarray | None:
+    """The values as a numeric array, with NaN for a missing one; None if they are not numbers."""
+    array = np.asarray(value)
+    if array.dtype == object and _library(value) == "pandas":
+        known = array[~np.asarray(value.isna())]
+        if all(isinstance(item, int | float | np.number | np.bool_) for item in known):
+            array = np.where(np.asarray(value.isna()), np.nan, array).astype(float)
+    return array if array.dtype.kind in "biufc" else None
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    """Narrow or unsigned integers as int64, since they would wrap around in arithmetic."""
+    return array.astype(np.int64) if _is_narrow(array) else array
+
+
+def _widened(value: Any) -> Any:
+    if _library(value) == "polars":
+        if _is_frame(value):
+            return type(value)([_widened(column) for _, column in _columns(value)])
+        return value.cast(int) if value.dtype.is_integer() and _fits(value.to_numpy()) else value
+    if _is_frame(value):
+        for place, (_, column) in enumerate(_columns(value)):
+            value.isetitem(place, _widened(column))
+        return value
+    is_numpy = isinstance(getattr(value, "dtype", None), np.dtype)
+    return value.astype(np.int64) if is_numpy and _is_narrow(np.asarray(value)) else value
+
+
+def _is_narrow(array: np.ndarray) -> bool:
+    return array.dtype.kind in "iu" and array.dtype != np.int64 and _fits(array)
+
+
+def _fits(array: np.ndarray) -> bool:
+    return array.dtype != np.uint64 or array.max(initial=0) < 2**63
+
+
+def _library(value: Any) -> str:
+    packages = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
+    return next((package for package in packages if package in _LIBRARIES), "")
+
+
+def _is_frame(value: Any) -> bool:
+    return is_table(value) and hasattr(type(value), "columns")
+
+
+def _columns(frame: Any) -> Any:
+    is_pandas = _library(frame) == "pandas"
+    return list(frame.items() if is_pandas else zip(frame.columns, frame, strict=True))
+
+
+def _labels(value: Any) -> Any:
+    return value.index if _library(value) == "pandas" and hasattr(value, "iloc") else None
+
+
+def _has_integer_labels(value: Any) -> bool:
+    """Whether the labels are integers other than the positions."""
+    labels = _labels(value)
+    is_integer = labels is not None and labels.dtype.kind in "iu"
+    return is_integer and not np.array_equal(labels, np.arange(len(labels)))
+
+
+def _is_integer(key: Any) -> bool:
+    return not isinstance(key, slice) and np.asarray(key).dtype.kind in "iu"
+
+
+def _is_traced_integer(key: Any) -> bool:
+    return isinstance(key, jax.Array) and key.dtype.kind in "iu"
+
+
+def _is_for_jax(value: Any) -> bool:
+    """Whether some arguments or an index hold a JAX array, or an index that only arrays take."""
+    if isinstance(value, Column):
+        return value._source is None
+    if type(value) in (tuple, list):
+        return any(map(_is_for_jax, value))
+    return isinstance(value, jax.Array) or value is Ellipsis

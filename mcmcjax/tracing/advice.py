@@ -1,0 +1,67 @@
+"""JAX's complaints about code that it cannot trace, turned into advice."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+import jax
+
+_ADVICE = {
+    jax.errors.TracerBoolConversionError: (
+        "branches on a parameter with Python's `if`, `while`, `and`, `or`, `min` or `max`. Write "
+        "`jnp.where(condition, a, b)`, `&`, `|`, `jnp.minimum` or `jax.lax.cond` instead"
+    ),
+    jax.errors.TracerArrayConversionError: (
+        "passes a parameter or data to NumPy or SciPy, or indexes a NumPy array with one. Write "
+        "`jax.numpy` for `numpy`, `jax.scipy` for `scipy`, and `jnp.asarray(array)[index]`"
+    ),
+    jax.errors.TracerIntegerConversionError: (
+        "uses an array as a size or a list index. Pass sizes in `data` as Python ints"
+    ),
+    jax.errors.NonConcreteBooleanIndexError: (
+        "indexes with a boolean mask. Write `jnp.where(mask, values, 0).sum()` instead"
+    ),
+    jax.errors.ConcretizationTypeError: (
+        "needs a parameter or data as a Python number, as `float` and the `math` module do. Write "
+        "`jax.numpy` functions instead, and pass sizes in `data` as Python ints"
+    ),
+}
+
+_ADVICE_BY_MESSAGE = {
+    r"[Ii]ndex.*Labelled|<U\d|\bstr\d|has no attribute 'cat'": (
+        "computes with a column of text. Pass integer codes in `data` instead, such as "
+        '`column.astype("category").cat.codes`'
+    ),
+    "Indexer must have integer": (
+        "indexes with a real number. Declare an integer parameter with mj.constraints.integer, "
+        "and pass indices in `data` as integers, which a column with missing values is not"
+    ),
+    "callbacks do not support JVP": (
+        "calls back to Python, which gives no gradient. Add one with `jax.custom_jvp`, or use a "
+        "kernel that needs none, such as mj.RandomWalk()"
+    ),
+    r"Labelled|\bFrame\b|datetime64|timedelta64": (
+        "computes with dates, text or a whole data frame. Take numbers from them first, such as "
+        '`column.astype("category").cat.codes` for a column of text, '
+        "`(dates - dates.min()).dt.days` or `frame.values`"
+    ),
+    r"missing 1 required positional|takes \d positional arguments? but": (
+        "may take the wrong arguments. The log density, a Conditional and log_likelihood are "
+        "passed the data if, and only if, the call has `data=`; observe and reference never are"
+    ),
+}
+
+
+@contextlib.contextmanager
+def explaining(what: str) -> Iterator[None]:
+    """Raise a `TypeError` with advice, about the function that `what` names."""
+    try:
+        yield
+    except tuple(_ADVICE) as error:
+        advice = next(text for kind, text in _ADVICE.items() if isinstance(error, kind))
+        raise TypeError(f"{what} {advice}.") from error
+    except (TypeError, IndexError, AttributeError, ValueError) as error:
+        for sign, advice in _ADVICE_BY_MESSAGE.items():
+            if re.search(sign, str(error)):
+                raise TypeError(f"{what} {advice}. ({error})") from error
+        raise
