@@ -182,7 +182,7 @@ def test_a_path_that_holds_something_else_is_refused(tmp_path):
     (tmp_path / "thesis.tex").write_text("precious")
     for path in tmp_path, tmp_path / "thesis.tex":
         with pytest.raises(mj.StoreError, match="something other"):
-            fit_normal(store=path)
+            fit_normal(store=path, chains=4)
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
     with pytest.raises(mj.StoreError, match="no run"):
         mj.load(tmp_path / "missing")

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -20,7 +21,7 @@ from mcmcjax.sampling.records.draws import Draws
 from mcmcjax.sampling.run import Run
 from mcmcjax.sampling.settings import Length
 from mcmcjax.sampling.stages.warm_up import Tuning
-from mcmcjax.store import Checkpoint, Codec, Store, StoreError
+from mcmcjax.store import IDENTITY, Checkpoint, Codec, Store, StoreError
 
 CHECKPOINT_SECONDS = 1.0
 MOST_SHARE_OF_TIME = 0.05  # for writing checkpoints
@@ -44,14 +45,14 @@ class Storage:
     def __init__(self, path: Any) -> None:
         self._store = Store(path, _CODEC)
         self._is_writer = jax.process_index() == 0
-        self._is_claimed = False
+        self._identity: dict[str, Any] | None = None
         self._resumed: Checkpoint | None = None
         self._pending: Any = None
-        self._due, self._length = 0.0, 0
+        self._due, self._length, self._is_finished = 0.0, 0, False
 
     def stored(self, setting: str) -> Any:
         """A setting of the run that is in the store, if there is one."""
-        return (self._store.identity() or {}).get(setting)
+        return (self._stored_identity() or {}).get(setting)
 
     def stored_seed(self) -> Any:
         seed = self.stored("seed")
@@ -62,9 +63,10 @@ class Storage:
 
         The first call claims the store, for as long as `held` lasts.
         """
-        if not self._is_claimed:
-            held.enter_context(self._claimed(identify()))
-            self._is_claimed = True
+        if self._identity is None:
+            # It is compared with one that has been through JSON.
+            self._identity = json.loads(json.dumps(identify()))
+            held.enter_context(self._claimed(self._identity))
         if self._resumed and np.dtype(self._resumed.state["dtype"]) > run.chains.model.dtype:
             return False
         self._resume(run)
@@ -73,28 +75,58 @@ class Storage:
     @contextlib.contextmanager
     def _claimed(self, identity: dict[str, Any]) -> Iterator[None]:
         """Hold the store for a run, which must be the one in it, and read where that stood."""
+        # Locking can add a file, which a path that is refused must not get.
+        self._holds(identity)
         with self._store.locked() if self._is_writer else contextlib.nullcontext():
-            stored = self._store.identity()
-            if stored is None and self._is_writer:
+            if self._holds(identity):
+                self._resumed = self._store.latest(_check_resumable, with_state=True)
+            elif self._is_writer:
                 self._store.create(identity)
-            if others := [
-                key for key, value in (stored or {}).items() if value != identity.get(key)
-            ]:
-                raise StoreError(
-                    f"{self._store} holds another run, which differs in {', '.join(others)}. "
-                    "Repeat that call to resume it, read it with mj.load, or choose another path."
-                )
-            self._resumed = self._store.latest() if stored else None
             yield
+
+    def _holds(self, identity: dict[str, Any]) -> bool:
+        """Whether the store has this run, as against none. Any other is refused."""
+        stored = self._stored_identity()
+        if stored is None:
+            return False
+        if stored["release"] != identity["release"]:
+            raise StoreError(
+                f"{self._store} was written by {stored['release']}, and this is "
+                f"{identity['release']}. Resuming it needs the release that wrote it. "
+                "mj.load reads it as it is. For a new run, choose another path."
+            )
+        if others := [key for key, value in identity.items() if stored.get(key, value) != value]:
+            raise StoreError(
+                f"{self._store} holds another run, which differs in {', '.join(others)}. "
+                "Repeat that call to resume it, read it with mj.load, or choose another path."
+            )
+        if odd := sorted(stored.keys() ^ identity.keys()):
+            raise self._store.damaged(IDENTITY, f"lacks, or should not have, {', '.join(odd)}")
+        return True
+
+    def _stored_identity(self) -> dict[str, Any] | None:
+        """With the settings checked that a call takes from it."""
+        match stored := self._store.identity():
+            case None:
+                return None
+            case {"chains": int(chains), "seed": int()} if chains > 0:
+                return stored
+            case {"chains": int(chains), "seed": [int(high), int(low)]}:
+                if chains > 0 and 0 <= high < 1 << 32 and 0 <= low < 1 << 32:
+                    return stored
+        raise self._store.damaged(IDENTITY, "has no valid seed and number of chains")
 
     @contextlib.contextmanager
     def continuing(self) -> Iterator[None]:
         """Hold the store for more draws, if it still ends where this one left it."""
-        with self._store.locked() if self._is_writer else contextlib.nullcontext():
-            if self._is_writer and self._store.has_moved_on():
-                raise StoreError(
-                    f"{self._store} has gone on since this fit. Extend the latest one."
-                )
+        if not self._is_writer:
+            yield
+            return
+        if self._stored_identity() != self._identity:
+            raise StoreError(f"{self._store} no longer holds the run of this fit.")
+        with self._store.locked():
+            self._store.check_unchanged()
+            self._store.repair(self._is_finished)
             yield
 
     def bookmark(self) -> Self:
@@ -107,14 +139,18 @@ class Storage:
         checkpoint, self._resumed = self._resumed, None
         if checkpoint is None or checkpoint.state["dtype"] != run.chains.model.dtype.name:
             return
-        run.restore(checkpoint.state["run"])
+        try:
+            run.restore(checkpoint.state["run"])
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            name = self._store.checkpoint_name
+            raise self._store.damaged(name, f"holds no state of this run ({error!r})") from error
         if isinstance(run.record.kept, Draws) and checkpoint.report["length"]:
             values = run.record.layout.structure.unflatten(checkpoint.groups["posterior"].values())
             run.record.kept = Draws(values, checkpoint.groups["sample_stats"])
-        self._length = run.record.length
-        if run.stage == "done" and self._is_writer:
-            # The last writer may have died just before this.
-            self._store.publish(finished=True)
+        self._length, self._is_finished = run.record.length, run.stage == "done"
+        if self._is_writer:
+            with _keeping_draws(run):
+                self._store.repair(self._is_finished)
 
     def offer(self, run: Run, urgent: bool = False) -> None:
         """Note a state that can be resumed from, and write it if that is due."""
@@ -137,11 +173,9 @@ class Storage:
         groups = {}
         if fit.draws is not None:
             groups = {"posterior": named_leaves(fit.draws), "sample_stats": fit.stats}
-        try:
-            self._store.write(Checkpoint(_report(fit), groups, state), finished=run.stage == "done")
-        except StoreError as error:
-            error.fit = fit
-            raise
+        self._is_finished = run.stage == "done"
+        with _keeping_draws(run):
+            self._store.write(Checkpoint(_report(fit), groups, state), self._is_finished)
         self._pending, self._length, now = None, run.record.length, time.monotonic()
         self._due = now + max(CHECKPOINT_SECONDS, (now - began) / MOST_SHARE_OF_TIME)
 
@@ -149,10 +183,35 @@ class Storage:
 def load(path: Any) -> Fit:
     """The fit in a store, finished or not. It is read-only: repeat the `sample` call to go on."""
     store = Store(path, _CODEC)
-    checkpoint = store.latest(with_state=False) if store.identity() else None
+    checkpoint = store.latest(_loaded, with_state=False) if store.identity() else None
     if checkpoint is None:
         raise StoreError(f"{store} holds no run.")
+    store.warn_of_metadata()
+    return _loaded(checkpoint)
+
+
+@contextlib.contextmanager
+def _keeping_draws(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        error.fit = Fit.of(run)
+        raise
+
+
+def _check_resumable(checkpoint: Checkpoint) -> None:
+    _loaded(checkpoint)
+    match checkpoint.state:
+        case {"dtype": "float32" | "float64", "run": dict()}:
+            return
+    raise ValueError("it holds no state of a sampler")
+
+
+def _loaded(checkpoint: Checkpoint) -> Fit:
     report, groups = checkpoint.report, checkpoint.groups
+    lengths = {array.shape[1] for arrays in groups.values() for array in arrays.values()}
+    if report["table"] is None and (lengths or {0}) != {report["length"]}:
+        raise ValueError("its index does not have the draws that it counts")
     indices, structure = jax.tree.flatten(report["form"])
     layout = Layout(structure, tuple(tuple(report["shapes"][index]) for index in indices))
     leaves = list(groups.get("posterior", {}).values())

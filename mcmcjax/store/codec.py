@@ -1,7 +1,8 @@
 """Nested values as a NumPy `.npz` archive of JSON and arrays. Reading one runs no code."""
 
+import io
 import json
-from collections.abc import Mapping
+import zipfile
 from typing import IO, Any
 
 import numpy as np
@@ -20,16 +21,20 @@ class Codec:
             members[name] = np.frombuffer(json.dumps(self._encode(value, members)).encode(), "u1")
         np.savez(file, allow_pickle=False, **members)
 
-    def read(self, archive: Mapping[str, np.ndarray], section: str) -> Any:
+    def read(self, archive: zipfile.ZipFile, section: str) -> Any:
+        def member(name: str) -> np.ndarray:
+            # Only a member that is read to its end is held against its checksum.
+            return np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
+
         def decode(entry: dict[str, Any]) -> Any:
             ((kind, content),) = entry.items()
             if kind == "array":
-                return archive[content]
+                return member(content)
             if kind in ("dict", "tuple"):
                 return dict(content) if kind == "dict" else tuple(content)
             return self._records[kind](**dict(content))
 
-        return json.loads(archive[section].tobytes(), object_hook=decode)
+        return json.loads(member(section).tobytes(), object_hook=decode)
 
     def _encode(self, value: Any, arrays: dict[str, Any]) -> Any:
         def pairs(items: Any) -> list[Any]:

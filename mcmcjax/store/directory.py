@@ -1,27 +1,26 @@
-"""The files of a store, and the order of writes that keeps it whole whenever the writer dies."""
+"""The files of a store, and the order of writes that keeps it whole through a power cut."""
 
 import contextlib
+import errno
+import itertools
 import json
 import os
+import shutil
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
+lazy import filelock
 
 from mcmcjax.core import extras
-from mcmcjax.store import arrays
+from mcmcjax.store import arrays, disk
 from mcmcjax.store.codec import Codec
 
 FORMAT = 1
-_IDENTITY, _LOCK, _PARTIAL, _CHECKPOINTS = (
-    "mcmcjax.json",
-    "mcmcjax.lock",
-    "mcmcjax.partial",
-    "checkpoints",
-)
+IDENTITY = "mcmcjax.json"
+_LOCK, _CHECKPOINTS = "mcmcjax.lock", "checkpoints"
 
 
 class StoreError(OSError, ValueError):
@@ -39,13 +38,14 @@ class Checkpoint(NamedTuple):
 
 
 class Store:
-    """Draws are appended first, then a checkpoint that counts them appears whole, by a rename."""
+    """Draws reach the disk first, then the checkpoint that counts them, and only then do any go."""
 
     def __init__(self, path: Any, codec: Codec) -> None:
         if not isinstance(path, str | os.PathLike) or not str(path):
             raise TypeError(f"store must be the path of a directory, got {path!r}.")
         if "://" in str(path):
             raise StoreError(f"store must be a local directory, not the address {path}.")
+        extras.require("zarr", extra="store")
         self._root, self._codec = Path(path).expanduser().absolute(), codec
         self._number = 0  # of the checkpoint that was last read or written
         self._newest = 0  # of any there was then, damaged or not
@@ -54,79 +54,135 @@ class Store:
     def __str__(self) -> str:
         return f"The store {self._root}"
 
+    def damaged(self, name: str, how: str) -> StoreError:
+        return StoreError(f"{self} is damaged: {name} {how}.")
+
+    @property
+    def checkpoint_name(self) -> str:
+        """The file that was last read or written."""
+        return _name(self._number)
+
     def identity(self) -> dict[str, Any] | None:
         """What identifies the stored run; None if there is no run yet, and nothing else either."""
-        if not (self._root / _IDENTITY).is_file():
-            is_free = self._root.is_dir() and {*os.listdir(self._root)} <= {_LOCK, _PARTIAL}
-            if self._root.exists() and not is_free:
+        names = set(os.listdir(self._root)) if self._root.is_dir() else set()
+        if IDENTITY not in names:
+            marks = arrays.attributes(self._root) if arrays.METADATA in names else {}
+            if "mcmcjax_format" in marks or names >= {_LOCK, _CHECKPOINTS}:
+                raise self.damaged(IDENTITY, "is missing")
+            if names - {_LOCK, disk.PARTIAL} or self._root.is_file():
                 raise StoreError(f"{self._root} holds something other than a store of mcmcjax.")
             return None
         try:
-            content = json.loads((self._root / _IDENTITY).read_text("utf-8"))
-            version, identity = content["format"], content["run"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise StoreError(f"{self} is damaged: {_IDENTITY} cannot be read.") from error
-        if version != FORMAT:
-            raise StoreError(
-                f"{self} has format {version}, which needs a later release of mcmcjax."
-            )
-        return identity
+            content = json.loads((self._root / IDENTITY).read_bytes())
+        except (OSError, ValueError) as error:
+            raise self.damaged(IDENTITY, f"cannot be read ({error})") from error
+        match content:
+            case {"format": int(version)} if version > FORMAT:
+                raise StoreError(
+                    f"{self} has format {version}, which needs a later release of mcmcjax."
+                )
+            case {"format": version, "run": {"release": str()}} if version == FORMAT:
+                return content["run"]
+        raise self.damaged(IDENTITY, "does not describe a run")
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the only writer. The system frees the lock when a process dies."""
-        extras.require("zarr", extra="store")
-        filelock = extras.require("filelock", extra="store")
-        lock = filelock.FileLock(self._root / _LOCK, blocking=False)
+        """Be the only writer. The system frees the lock when this process dies."""
+        extras.require("filelock", extra="store")
+        # A soft lock is a file that outlives its process. filelock keeps forked children out.
+        lock = filelock.FileLock(self._root / _LOCK, blocking=False, fallback_to_soft=False)
         with self._writing():
             self._root.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire()
             except filelock.Timeout:
                 raise StoreError(f"{self} is being written by another run.") from None
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
+                    raise
+                raise StoreError(
+                    f"{self} is on a file system without locks. Choose a path on another."
+                ) from error
         try:
             yield
         finally:
             lock.release()
 
     def create(self, identity: dict[str, Any]) -> None:
-        with self._writing(), self._replacing(self._root / _IDENTITY) as file:
-            file.write(json.dumps({"format": FORMAT, "run": identity}, indent=1).encode())
+        content = json.dumps({"format": FORMAT, "run": identity}, indent=1).encode()
+        with self._writing():
+            disk.write(self._root, [(IDENTITY, content)])
+            disk.sync_directories(self._root.resolve().parents)
 
     def write(self, checkpoint: Checkpoint, finished: bool) -> None:
+        """Add a checkpoint whose draws either go on from the stored ones or are none."""
+        groups, stored = checkpoint.groups, arrays.length(self._index)
+        discards = any(array.shape[1] < stored for g in groups.values() for array in g.values())
+        kept = {} if discards else self._index
+        start, index = arrays.length(kept), arrays.indexed(groups, kept)
+        first = max(self._numbers(), default=0) + 1
+        # The one before stays, in case this one is damaged later. If its draws go, a twin does.
+        before, number = (first, first + 1) if discards else (self._number, first)
         with self._writing():
-            index = arrays.append(self._root, checkpoint.groups, self._index)
-            number = max(self._numbers(), default=0) + 1
-            (self._root / _CHECKPOINTS).mkdir(exist_ok=True)
-            with self._replacing(self._path(number)) as file:
-                self._codec.write(
-                    file, report=checkpoint.report, index=index, state=checkpoint.state
-                )
-            # The one before stays, in case this one is damaged later.
-            outdated = set(self._numbers()) - {number, self._number}
+            metadata = self._metadata(index, number, finished)
+            listing = metadata.pop(arrays.METADATA)
+            disk.write(
+                self._root,
+                itertools.chain(
+                    arrays.chunks(groups, index, start),
+                    arrays.labels(index, start),
+                    disk.differing(self._root, metadata.items()),
+                ),
+            )
+            for new in range(first, number + 1):
+                with disk.writing(self._root, _name(new)) as file:
+                    self._codec.write(
+                        file, report=checkpoint.report, index=index, state=checkpoint.state
+                    )
             self._number, self._newest, self._index = number, number, index
-            self.publish(finished)
-            for old in outdated:
-                self._path(old).unlink()
+            disk.write(self._root, [(arrays.METADATA, listing)])
+            self._keep_only({before, number})
 
-    def publish(self, finished: bool) -> None:
-        """Show readers of Zarr the checkpoint that was last read or written."""
+    def repair(self, finished: bool) -> None:
+        """Show readers of Zarr the checkpoint last read or written, whatever they see now."""
         with self._writing():
-            arrays.publish(
-                self._root, self._index, {"mcmcjax_format": FORMAT, "finished": finished}
+            # A writer that was killed may have left its last checkpoint's name unsynced.
+            disk.sync_directories([self._root / _CHECKPOINTS])
+            metadata = self._metadata(self._index, self._number, finished)
+            listing = [(arrays.METADATA, metadata.pop(arrays.METADATA))]
+            for files in arrays.labels(self._index), metadata.items(), listing:
+                disk.write(self._root, disk.differing(self._root, files))
+
+    def warn_of_metadata(self) -> None:
+        """Name what is damaged for readers of Zarr, and needs a writer to repair it."""
+        names = arrays.unreadable_metadata(self._root, self._index)
+        # A run that has gone on meanwhile may have discarded the draws.
+        if names and self._newest == max(self._numbers(), default=0):
+            warnings.warn(
+                f"{self} is damaged: {', '.join(names)} cannot be read. The draws are whole, but "
+                "xarray may need that metadata. Repeat the call that wrote it to repair it.",
+                stacklevel=3,
             )
 
-    def latest(self, with_state: bool = True) -> Checkpoint | None:
-        """The newest checkpoint that is whole. Passing over a damaged one is warned of."""
-        damage, numbers = [], self._numbers()
-        self._newest = max(numbers, default=0)
+    def latest(self, check: Callable[[Checkpoint], object], with_state: bool) -> Checkpoint | None:
+        """The newest checkpoint that is whole and passes `check`. Passing one over is warned of."""
+        # In this order, a run that is writing cannot make a checkpoint seem lost.
+        has_had_one = any((self._root / n).exists() for n in (arrays.METADATA, *arrays.GROUPS))
+        shown, numbers = arrays.attributes(self._root).get("checkpoint"), self._numbers()
+        self._newest, damage = max(numbers, default=0), []
+        if isinstance(shown, int) and shown > self._newest:
+            damage.append(f"{_name(shown)} is missing")
+        elif has_had_one and not numbers:
+            damage.append(f"{_CHECKPOINTS}/*.npz are missing")
         for number in reversed(numbers):
             try:
-                checkpoint = self._read(number, with_state)
-            except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-                if not self._path(number).exists():  # a writer has replaced it meanwhile
-                    return self.latest(with_state)
-                damage.append(f"{self._path(number).name}: {error}")
+                checkpoint = self._read(number, check, with_state)
+            except MemoryError:
+                raise
+            except Exception as error:  # damaged bytes can fail in any way
+                if self._numbers() != numbers:  # a writer has replaced it meanwhile
+                    return self.latest(check, with_state)
+                damage.append(f"{_name(number)}: {error}")
                 continue
             if damage:
                 warnings.warn(
@@ -137,36 +193,44 @@ class Store:
             raise StoreError(f"{self} is damaged, and no checkpoint is whole. {'; '.join(damage)}.")
         return None
 
-    def has_moved_on(self) -> bool:
-        """Whether another writer has added a checkpoint since this one last read or wrote."""
-        return max(self._numbers(), default=0) != self._newest
+    def check_unchanged(self) -> None:
+        """Refuse to go on unless the store ends where this one last read or wrote."""
+        newest = max(self._numbers(), default=0)
+        if newest > self._newest:
+            raise StoreError(f"{self} has gone on since this fit. Extend the latest one.")
+        if newest < self._number:
+            raise self.damaged(self.checkpoint_name, "is missing")
 
-    def _read(self, number: int, with_state: bool) -> Checkpoint:
-        with self._path(number).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+    def _read(
+        self, number: int, check: Callable[[Checkpoint], object], with_state: bool
+    ) -> Checkpoint:
+        with zipfile.ZipFile(self._root / _name(number)) as archive:
             report, index = (self._codec.read(archive, part) for part in ("report", "index"))
             state = self._codec.read(archive, "state") if with_state else None
-        groups = arrays.read(self._root, index)
+        checkpoint = Checkpoint(report, arrays.read(self._root, index), state)
+        check(checkpoint)
         self._number, self._index = number, index
-        return Checkpoint(report, groups, state)
+        return checkpoint
+
+    def _keep_only(self, numbers: set[int]) -> None:
+        """Remove the other checkpoints, and then any draws that only they counted."""
+        for old in set(self._numbers()) - numbers:
+            (self._root / _name(old)).unlink(missing_ok=True)
+        unused = [self._root / group for group in arrays.GROUPS if (self._root / group).exists()]
+        if unused and not arrays.length(self._index):
+            disk.sync_directories([self._root / _CHECKPOINTS])
+            for group in unused:
+                shutil.rmtree(group)
+            disk.sync_directories([self._root])
 
     def _numbers(self) -> list[int]:
         stems = (path.stem for path in (self._root / _CHECKPOINTS).glob("*.npz"))
         return sorted(int(stem) for stem in stems if stem.isdecimal())
 
-    def _path(self, number: int) -> Path:
-        return self._root / _CHECKPOINTS / f"{number}.npz"
-
-    @contextlib.contextmanager
-    def _replacing(self, path: Path) -> Iterator[IO[bytes]]:
-        partial = self._root / _PARTIAL
-        try:
-            with partial.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    @staticmethod
+    def _metadata(index: arrays.Index, number: int, finished: bool) -> dict[str, bytes]:
+        attributes = {"mcmcjax_format": FORMAT, "finished": finished, "checkpoint": number}
+        return arrays.metadata(index, attributes)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -179,3 +243,7 @@ class Store:
                 f"{self} cannot be written: {error.strerror or error}. Any checkpoint in it is "
                 "intact. Repeat the call once that is put right."
             ) from error
+
+
+def _name(number: int) -> str:
+    return f"{_CHECKPOINTS}/{number}.npz"
