@@ -1,8 +1,5 @@
 """Markov chain Monte Carlo on JAX: give `sample` a log density, get many chains."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
 from mcmcjax import constraints, diagnostics, targets
 from mcmcjax.core.kernel import Info, Kernel, State, accept
 from mcmcjax.core.target import Target
@@ -28,8 +25,8 @@ from mcmcjax.sampling.sample import sample
 from mcmcjax.sampling.storage import load
 from mcmcjax.store import StoreError
 
-if TYPE_CHECKING:
-    from mcmcjax import plot, scaling, testing
+# These import much of SciPy, or chex, so they load on first use.
+lazy from mcmcjax import plot, scaling, testing  # isort: skip
 
 __all__ = [
     "HMC",
@@ -70,10 +67,3 @@ __all__ = [
     "testing",
     "warmup",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    # These import much of SciPy, or chex, so they load on first use.
-    if name in ("plot", "scaling", "testing"):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -23,6 +23,7 @@ def test_importing_loads_no_extra_and_starts_no_backend():
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not OPTIONAL & set(loaded)
+    assert not {"mcmcjax.plot", "mcmcjax.scaling", "mcmcjax.testing"} & set(loaded)
 
 
 def test_a_missing_extra_gives_its_install_command(monkeypatch, tmp_path):
@@ -30,6 +31,8 @@ def test_a_missing_extra_gives_its_install_command(monkeypatch, tmp_path):
     with pytest.raises(ImportError, match=r'pip install "\.\[store\]"'):
         mj.sample(standard_normal, 0, store=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+    with pytest.raises(ImportError, match=r'pip install "\.\[store\]"'):
+        mj.load(ROOT / "tests/stores/format1")
 
 
 def test_the_pictures_of_a_fit(tmp_path):
