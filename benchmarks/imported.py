@@ -10,12 +10,14 @@ smallest of bulk and tail over all latent and deterministic quantities that vary
 agree with, and the ESS of one draw. `library` is then timed for just the draws that ESS 1,000 needs
 at that rate, which a user would not know beforehand, and with PyTensor's disk cache already holding
 the model. Ours is the default call, which has no such cache and finds its own length.
+
+PyMC's sampler is nutpie, so it runs under the Python 3.14 that NUTPIE_PYTHON names: see
+benchmarks/worker.py. That imports this module too, and cannot import mcmcjax.
 """
 
 import functools
 import importlib
 import math
-import multiprocessing
 import statistics
 import time
 
@@ -24,12 +26,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import expit
 
-import mcmcjax as mj
-from benchmarks import ess
-from benchmarks.results import Results, cell, markdown, option_parser
-from benchmarks.samplers import OURS, start_jax
-from benchmarks.worker import in_fresh_process
+from benchmarks.worker import NutpieProcess, in_fresh_process, nutpie_version
 
+OURS = "mcmcjax"
 TARGET_ESS = 1000
 REFERENCE_CHAINS, REFERENCE_DRAWS = 4, 2500
 AGREEMENT = 5  # standard errors
@@ -181,10 +180,19 @@ MODELS = {
 BUILDERS = {build.__name__: (name, build) for name, builds in MODELS.items() for build in builds}
 
 
-def run_numpyro(numpyro, build, run, seed, draws):
+def run_ours(mj, library, build, seed):
+    rng = np.random.default_rng(0)
+    if library.__name__ == "numpyro":
+        target = mj.from_numpyro(*build(library, library.distributions, rng))
+    else:
+        with library.Model():
+            build(library, rng)
+            target = mj.from_pymc()
+    return mj.sample(target, seed=seed, progress=False).draws
+
+
+def run_numpyro(numpyro, build, seed, draws):
     model, *data = build(numpyro, numpyro.distributions, np.random.default_rng(0))
-    if run == OURS:
-        return mj.sample(mj.from_numpyro(model, *data), seed=seed, progress=False).draws
     mcmc = numpyro.infer.MCMC(
         numpyro.infer.NUTS(model),
         num_warmup=1000,
@@ -197,18 +205,14 @@ def run_numpyro(numpyro, build, run, seed, draws):
     return jax.device_get(mcmc.get_samples(group_by_chain=True))
 
 
-def run_pymc(pm, build, run, seed, draws):
+def run_pymc(pm, build, seed, draws, cores):
     with pm.Model() as model:
         build(pm, np.random.default_rng(0))
-    if run == OURS:
-        return mj.sample(mj.from_pymc(model), seed=seed, progress=False).draws
-    # PyMC runs the chains of a model with discrete variables in processes of its own.
-    multiprocessing.current_process().daemon = False
-    chains = min(max(multiprocessing.cpu_count(), 2), 4) if draws else REFERENCE_CHAINS
+    chains = min(max(cores, 2), 4) if draws else REFERENCE_CHAINS
     tree = pm.sample(
         math.ceil(draws / chains) if draws else REFERENCE_DRAWS,
         chains=chains,
-        cores=min(chains, multiprocessing.cpu_count()),
+        cores=min(chains, cores),
         model=model,
         random_seed=seed,
         progressbar=False,
@@ -219,23 +223,40 @@ def run_pymc(pm, build, run, seed, draws):
 
 
 def run_case(model, run, seed, draws):
+    import mcmcjax as mj
+    from benchmarks.samplers import start_jax
+    from mcmcjax.core.machine import count_cores
+
     name, build = BUILDERS[model]
-    library = importlib.import_module(name)
     if name == "pymc" and run != OURS:
-        importlib.import_module("nutpie")
-    else:
-        start_jax(OURS, x64=False)
-    began = time.perf_counter()
+        arguments = model, seed, draws, count_cores()
+        return NutpieProcess().call("benchmarks.imported:time_pymc", *arguments)
+    library = importlib.import_module(name)
+    start_jax(OURS, x64=False)
+    if run != OURS:
+        return _timed(run_numpyro, library, build, seed, draws)
     try:
-        values = (run_pymc if name == "pymc" else run_numpyro)(library, build, run, seed, draws)
+        return _timed(run_ours, mj, library, build, seed)
     except mj.SamplingError as error:
         return {"outcome": "raised", "message": str(error)}
+
+
+def time_pymc(model, seed, draws, cores):
+    importlib.import_module("nutpie")
+    return _timed(run_pymc, importlib.import_module("pymc"), BUILDERS[model][1], seed, draws, cores)
+
+
+def _timed(function, *arguments):
+    began = time.perf_counter()
+    values = function(*arguments)
     return {"outcome": "done", "seconds": time.perf_counter() - began, "values": values}
 
 
 def judged(values):
     """The smallest ESS, and each quantity's mean and sd with their Monte Carlo errors."""
     from arviz_stats.base import array_stats
+
+    from benchmarks import ess
 
     columns = [values[name].reshape(*values[name].shape[:2], -1) for name in sorted(values)]
     draws = np.concatenate(columns, axis=-1, dtype=float)
@@ -265,6 +286,8 @@ def measure(case, reference, timeout):
 
 
 def report(results):
+    from benchmarks.results import cell, markdown
+
     def median(runs, field):
         return statistics.median(run[field] for run in runs)
 
@@ -288,11 +311,14 @@ def report(results):
 
 
 def main():
+    from benchmarks.results import Results, option_parser
+
     parser = option_parser(__doc__, "imported", models=(BUILDERS, BUILDERS), runs=(RUNS, RUNS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[1])
     parser.add_argument("--timeout", type=float, default=180, help="seconds for each process")
     options = parser.parse_args()
-    results = Results(options.output)
+    runs_nutpie = not options.report and any(BUILDERS[m][0] == "pymc" for m in options.models)
+    results = Results(options.output, nutpie=nutpie_version("pymc") if runs_nutpie else None)
     for model in [] if options.report else options.models:
         known = {"model": model, "run": "reference", "seed": 0}
         if "reference" in options.runs or not results.where(**known):

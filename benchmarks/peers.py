@@ -2,9 +2,11 @@
 
 A configuration takes a log density of one flat vector, does its imports, and returns
 `run(starts, seed) -> Draws`, with one chain for each row of `starts`. `run` compiles on its first
-call only.
+call only. nutpie's Python imports this module too, so it must not import mcmcjax.
 """
 
+import functools
+import importlib
 import itertools
 import math
 import time
@@ -14,6 +16,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
+
+from benchmarks.worker import NutpieProcess
 
 # Seconds. On cheaper gradients nutpie's threads mostly fight for Python's lock, and one is faster.
 THREADED_GRADIENT = 1e-4
@@ -65,66 +69,107 @@ def numpyro_nuts(log_density, *, dense=False, devices=None, warmup=1000, draws=1
 
 
 def nutpie_nuts(log_density, *, adaptation, draws=1000):
-    """nutpie's NUTS, with its default warm-up for "diag" or "low_rank"."""
-    import nutpie
-    import pyarrow
-    from nutpie.compiled_pyfunc import from_pyfunc
+    """nutpie's NUTS, with its default warm-up for "diag" or "low_rank".
+
+    It runs under its own Python, which starts before the clock does. Tracing the gradient here and
+    compiling it there are both part of the first `run`, as they would be in one process.
+    """
+    process = NutpieProcess()
+    process.call(
+        "benchmarks.peers:start_nutpie", jax.config.jax_enable_x64, _export(jax.numpy.sum, 1)
+    )
+    exported = functools.cache(functools.partial(_export, log_density))
+
+    def run(starts, seed):
+        program = exported(starts.shape[1])
+        return process.call("benchmarks.peers:run_nutpie", program, starts, seed, adaptation, draws)
+
+    return run
+
+
+def _export(log_density, size):
+    """The bytes of a program that returns the gradient with the value after it."""
 
     @jax.jit
     def packed(x):
         value, gradient = jax.value_and_grad(log_density)(x)
         return jax.numpy.append(gradient, value)
 
+    point = jax.ShapeDtypeStruct((size,), jax.dtypes.canonicalize_dtype(float))
+    return bytes(jax.export.export(packed)(point).serialize())
+
+
+@functools.lru_cache(maxsize=1)
+def _imported(program):
+    packed = jax.jit(jax.export.deserialize(bytearray(program)).call)
+
     def value_and_gradient(x):
         both = np.asarray(packed(x), float)
         return both[-1], both[:-1]
 
-    def run(starts, seed):
-        chains, size = starts.shape
-        next_start, times = itertools.cycle(starts), []
+    return value_and_gradient
 
-        def make_expand(*_):
-            stamps = [time.perf_counter()]
-            times.append(stamps)
 
-            def expand(x):
-                stamps.append(time.perf_counter())
-                return {"x": x}
+def start_nutpie(x64, small_program):
+    """The imports and the start-up that are off every sampler's clock."""
+    for module in "nutpie.compiled_pyfunc", "pyarrow":
+        importlib.import_module(module)
+    jax.config.update("jax_enable_x64", x64)
+    jax.config.update("jax_enable_compilation_cache", False)
+    # nutpie waits for each gradient, so handing the work to another thread only costs time.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    _imported(small_program)(np.zeros(1))
 
-            return expand
 
-        model = from_pyfunc(
-            size,
-            lambda: value_and_gradient,
-            make_expand,
-            [np.dtype(float)],
-            [(size,)],
-            ["x"],
-            make_initial_point_fn=lambda _: next(next_start).copy(),
-        )
-        # This also compiles the gradient, which would otherwise count as a chain's time.
-        cost = min(timeit.repeat(lambda: value_and_gradient(starts[0]), number=1, repeat=10))
-        began = time.perf_counter()
-        trace = nutpie.sample(
-            model,
-            draws=draws,
-            chains=chains,
-            cores=None if cost > THREADED_GRADIENT else 1,
-            seed=seed,
-            adaptation=adaptation,
-            progress_bar=False,
-            return_raw_trace=True,
-        )
-        seconds = time.perf_counter() - began
-        # One chain may sample while another warms up, so split the time as the chains' own is.
-        times = [stamps for stamps in times if len(stamps) > draws]
-        share = sum(t[-1] - t[-draws - 1] for t in times) / sum(t[-1] - t[0] for t in times)
-        positions, stats = (map(pyarrow.record_batch, part) for part in trace.get_arrow_trace())
-        values = [c["x"].flatten().to_numpy().reshape(-1, size)[-draws:] for c in positions]
-        n_steps = np.array([c["n_steps"].to_numpy()[-draws:] for c in stats], int)
-        return Draws(np.stack(values), n_steps, int(n_steps.sum()), share * seconds)
+def run_nutpie(program, starts, seed, adaptation, draws):
+    import nutpie
+    import pyarrow
+    from nutpie.compiled_pyfunc import from_pyfunc
 
-    return run
+    value_and_gradient = _imported(program)
+    chains, size = starts.shape
+    next_start, times = itertools.cycle(starts), []
+
+    def make_expand(*_):
+        stamps = [time.perf_counter()]
+        times.append(stamps)
+
+        def expand(x):
+            stamps.append(time.perf_counter())
+            return {"x": x}
+
+        return expand
+
+    model = from_pyfunc(
+        size,
+        lambda: value_and_gradient,
+        make_expand,
+        [np.dtype(float)],
+        [(size,)],
+        ["x"],
+        make_initial_point_fn=lambda _: next(next_start).copy(),
+    )
+    # This also compiles the gradient, which would otherwise count as a chain's time.
+    cost = min(timeit.repeat(lambda: value_and_gradient(starts[0]), number=1, repeat=10))
+    began = time.perf_counter()
+    trace = nutpie.sample(
+        model,
+        draws=draws,
+        chains=chains,
+        cores=None if cost > THREADED_GRADIENT else 1,
+        seed=seed,
+        adaptation=adaptation,
+        progress_bar=False,
+        return_raw_trace=True,
+    )
+    seconds = time.perf_counter() - began
+    # One chain may sample while another warms up, so split the time as the chains' own is.
+    times = [stamps for stamps in times if len(stamps) > draws]
+    share = sum(t[-1] - t[-draws - 1] for t in times) / sum(t[-1] - t[0] for t in times)
+    positions, stats = (map(pyarrow.record_batch, part) for part in trace.get_arrow_trace())
+    values = [c["x"].flatten().to_numpy().reshape(-1, size)[-draws:] for c in positions]
+    n_steps = np.array([c["n_steps"].to_numpy()[-draws:] for c in stats], int)
+    return Draws(np.stack(values), n_steps, int(n_steps.sum()), share * seconds)
 
 
 def blackjax_chees(log_density, *, warmup=300, draws=200):

@@ -18,6 +18,8 @@ like the peers': with the default chains, and with ChEES's 128 where gradients a
 Every configuration runs the first seed. The peer that then leads in any figure runs the others too,
 until each figure's leader has run them all. A figure is the median over the seeds that were right.
 A picture of the leads is written beside --output.
+
+nutpie runs under the Python 3.14 that NUTPIE_PYTHON names: see benchmarks/worker.py.
 """
 
 from benchmarks import catalogue, ess
@@ -25,7 +27,7 @@ from benchmarks.comparison import Measure, compare, contest
 from benchmarks.picture import draw_leads
 from benchmarks.results import Results, markdown, option_parser
 from benchmarks.samplers import OURS, PEERS, Flat, start_jax
-from benchmarks.worker import in_fresh_process
+from benchmarks.worker import in_fresh_process, nutpie_version
 
 TARGET_ESS = 1000
 OUR_OPTIONS = {
@@ -120,7 +122,8 @@ def main():
         "--timeout", type=float, default=25, help="seconds for each process; twice that if costly"
     )
     options = parser.parse_args()
-    results = Results(options.output)
+    runs_nutpie = not options.report and any(s.startswith("nutpie") for s in options.samplers)
+    results = Results(options.output, nutpie=nutpie_version("flatbuffers") if runs_nutpie else None)
     for posterior in [] if options.report else options.posteriors:
         race(results, posterior, options)
     print(report(results))

@@ -1,15 +1,16 @@
 """A benchmark's results: its options, its JSON file and its Markdown tables."""
 
 import argparse
-import importlib.metadata
 import json
 import math
-import os
 import platform
 import sys
 from pathlib import Path
 
-PACKAGES = ("jax", "jaxlib", "numpyro", "blackjax", "nutpie", "arviz-stats")
+from benchmarks.worker import versions
+from mcmcjax.core.machine import count_cores
+
+PACKAGES = ("jax", "jaxlib", "numpyro", "blackjax", "arviz-stats")
 
 
 def option_parser(description, name, **choices):
@@ -27,8 +28,8 @@ def option_parser(description, name, **choices):
 class Results:
     """Runs, saved as they come. A file is added to, and a case that is run again is replaced."""
 
-    def __init__(self, path):
-        self._path, self._machine = path, _machine()
+    def __init__(self, path, **other_versions):
+        self._path, self._machine = path, _machine() | other_versions
         self.runs = json.loads(path.read_text()) if path.exists() else []
 
     def add(self, case, result):
@@ -76,6 +77,4 @@ def _is_not_finite(value):
 
 
 def _machine():
-    found = {name: next(importlib.metadata.distributions(name=name), None) for name in PACKAGES}
-    versions = {name: package.version for name, package in found.items() if package}
-    return {"python": platform.python_version(), "cores": os.cpu_count(), **versions}
+    return {"python": platform.python_version(), "cores": count_cores(), **versions(PACKAGES)}

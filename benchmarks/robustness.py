@@ -5,6 +5,8 @@
 We start from a model's uninformed `init`, and a peer from points uniform in (-2, 2). With x64 off
 the peers' density is in float32. A false alarm is a `SamplingError` whose draws were right after
 all. A peer raises no such error, and its warnings are not counted: its draws are right or wrong.
+
+nutpie runs under the Python 3.14 that NUTPIE_PYTHON names: see benchmarks/worker.py.
 """
 
 import collections
@@ -17,7 +19,7 @@ import mcmcjax as mj
 from benchmarks import catalogue
 from benchmarks.results import Results, markdown, option_parser
 from benchmarks.samplers import OURS, PEERS, Flat, judge, start_jax
-from benchmarks.worker import Worker
+from benchmarks.worker import Worker, nutpie_version
 
 COSTLY_SEEDS = 3
 X64 = {"on": True, "off": False}
@@ -105,7 +107,8 @@ def main():
     )
     parser.add_argument("--timeout", type=float, default=120, help="seconds for each run")
     options = parser.parse_args()
-    results = Results(options.output)
+    runs_nutpie = not options.report and any(s.startswith("nutpie") for s in options.samplers)
+    results = Results(options.output, nutpie=nutpie_version("flatbuffers") if runs_nutpie else None)
     for sampler in [] if options.report else options.samplers:
         for x64 in options.x64:
             run_all(results, options, sampler, x64)

@@ -1,7 +1,27 @@
-"""A separate process to measure in, so that a run starts cold and can be stopped."""
+"""A separate process to measure in, so that a run starts cold and can be stopped.
 
+nutpie has no build for Python 3.15, so it runs in an environment of its own, without mcmcjax:
+
+    python3.14 -m venv build/nutpie
+    build/nutpie/bin/pip install nutpie pymc jax flatbuffers
+    export NUTPIE_PYTHON=$PWD/build/nutpie/bin/python
+"""
+
+import contextlib
+import importlib.metadata
 import multiprocessing
+import os
+import pickle
+import pkgutil
+import queue
+import shutil
+import subprocess
+import threading
 import traceback
+import weakref
+from pathlib import Path
+
+_NUTPIE_HELP = __doc__.partition("\n\n")[2]
 
 
 class Worker:
@@ -49,6 +69,76 @@ def in_fresh_process(function, arguments, timeout):
         return worker.call(function, arguments, timeout)
 
 
+class NutpieProcess:
+    """Calls functions under nutpie's Python, in a process that ends with this object."""
+
+    def __init__(self):
+        python = shutil.which(os.environ.get("NUTPIE_PYTHON", ""))
+        if python is None:
+            raise SystemExit(f"NUTPIE_PYTHON does not name a Python. {_NUTPIE_HELP}")
+        self._process = subprocess.Popen(
+            [os.path.abspath(python), "-E", "-m", "benchmarks.worker"],
+            cwd=Path(__file__).parents[1],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        weakref.finalize(self, self._process.communicate)
+
+    def call(self, name, *arguments):
+        """The result of the function that is named as "module:function"."""
+        pickle.dump((name, arguments), self._process.stdin)
+        self._process.stdin.flush()
+        result, failure = pickle.load(self._process.stdout)
+        if failure:
+            raise RuntimeError(f"Under NUTPIE_PYTHON: {failure}")
+        return result
+
+
+def nutpie_version(*packages):
+    """Stops with the commands that set nutpie up, unless its Python has it and `packages`."""
+    wanted = "nutpie", "jax", *packages
+    found = NutpieProcess().call("benchmarks.worker:versions", wanted)
+    if missing := [name for name in wanted if name not in found]:
+        raise SystemExit(f"NUTPIE_PYTHON lacks {', '.join(missing)}. {_NUTPIE_HELP}")
+    # A gradient from another compiler would not be the same gradient to time.
+    if unlike := [f"{k}=={v}" for k, v in versions(wanted).items() if found[k] != v]:
+        raise SystemExit(f"For a fair comparison, NUTPIE_PYTHON needs {' '.join(unlike)}.")
+    return found["nutpie"]
+
+
+def versions(packages):
+    """Of those that are installed."""
+    found = {name: next(importlib.metadata.distributions(name=name), None) for name in packages}
+    return {name: package.version for name, package in found.items() if package}
+
+
+def _serve_another_python():
+    # What a library prints must not get among the answers.
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    # A forked child closes sys.stdin, and would wait for ever on a thread that is reading it.
+    questions, requests = os.fdopen(os.dup(0), "rb"), queue.SimpleQueue()
+
+    def listen():
+        with contextlib.suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                requests.put(pickle.load(questions))
+        # A run that has timed out must not go on taking cores from the next one.
+        for child in multiprocessing.active_children():
+            child.kill()
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        name, arguments = requests.get()
+        try:
+            answer = pkgutil.resolve_name(name)(*arguments), None
+        except Exception:
+            answer = None, traceback.format_exc()
+        pickle.dump(answer, answers)
+        answers.flush()
+
+
 def _serve(pipe):
     while True:
         try:
@@ -59,3 +149,7 @@ def _serve(pipe):
             pipe.send(function(**arguments))
         except Exception:
             pipe.send({"outcome": "crashed", "message": traceback.format_exc()})
+
+
+if __name__ == "__main__":
+    _serve_another_python()
