@@ -2,6 +2,7 @@
 
 import contextlib
 
+import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,3 +71,11 @@ def assert_same(first, second):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+def seeded(test=None, max_examples=100):
+    """Settings under which a property-based test tries the same examples in every run."""
+    fixed = hypothesis.settings(
+        derandomize=True, database=None, deadline=None, max_examples=max_examples
+    )
+    return fixed if test is None else fixed(test)
