@@ -6,19 +6,20 @@ from typing import Any
 from mcmcjax.core.extras import require
 from mcmcjax.interop.imported import ImportedTarget
 
+lazy from mcmcjax.interop.numpyro_model import import_model as import_numpyro_model
+lazy from mcmcjax.interop.pymc_model import import_model as import_pymc_model
+
 __all__ = ["ImportedTarget", "from_numpyro", "from_pymc"]
 
 
 def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ImportedTarget:
     """The posterior of a NumPyro model that is called as `model(*args, **kwargs)`.
 
-    Arrays and floats among the arguments are traced, so new data of the same shape compile
-    nothing. A model that needs their values, as NumPy does, gets them as they are.
+    The model gets a copy of its arguments, with the types that they have here. New arrays of the
+    same shape compile nothing.
     """
     require("numpyro", extra="numpyro")
-    from mcmcjax.interop.numpyro_model import import_model
-
-    return import_model(model, args, kwargs)
+    return import_numpyro_model(model, args, kwargs)
 
 
 def from_pymc(model: Any = None) -> ImportedTarget:
@@ -27,6 +28,4 @@ def from_pymc(model: Any = None) -> ImportedTarget:
     The target keeps the values that `pm.Data` has now: import again after `pm.set_data`.
     """
     require("pymc", extra="pymc")
-    from mcmcjax.interop.pymc_model import import_model
-
-    return import_model(model)
+    return import_pymc_model(model)

@@ -17,6 +17,8 @@ from mcmcjax.core.arrays import Array, PyTree, is_traced, namespace
 from mcmcjax.core.data import as_array
 from mcmcjax.core.module import Module
 from mcmcjax.core.target import Target
+from mcmcjax.interop.blame import blame
+from mcmcjax.interop.evaluation import compiled
 
 type Values = dict[str, Any]
 type Shapes = tuple[tuple[str, tuple[int, ...]], ...]
@@ -33,19 +35,27 @@ class Joint(Module):
     transformed: Shapes  # the transformed variables, parents first
     deterministic: tuple[str, ...]
 
-    def __call__(self, params: Values, data: PyTree = None) -> Array:
+    def __call__(self, params: Values) -> Array:
         """The log density of the parameters, with the Jacobians of the transformed variables."""
         raise NotImplementedError
 
-    def values(self, params: Values, data: PyTree = None) -> Values:
+    def terms(self, params: Values) -> Values:
+        """Each variable's share of the log density."""
+        raise NotImplementedError
+
+    def data(self, params: Values) -> Values:
+        """The observed values and the other data that have a name."""
+        raise NotImplementedError
+
+    def values(self, params: Values) -> Values:
         """Every latent and deterministic variable."""
         raise NotImplementedError
 
-    def unconstrained(self, values: Values, data: PyTree = None) -> Values:
+    def unconstrained(self, values: Values) -> Values:
         """The unconstrained value of each transformed variable."""
         raise NotImplementedError
 
-    def log_likelihood(self, values: Values, data: PyTree = None) -> Values:
+    def log_likelihood(self, values: Values) -> Values:
         """The pointwise log density of each observed variable."""
         raise NotImplementedError
 
@@ -63,7 +73,7 @@ class ImportedTarget(Target):
         for name, value in params.items():
             if (shape := np.shape(value)) != (expected := np.shape(self.start[name])):
                 raise ValueError(f"{name} has shape {expected} in the model, but got {shape}.")
-        return self.log_density(params, *self._data) + log_jacobian
+        return self.log_density(params) + log_jacobian
 
     @property
     def init(self) -> PyTree:
@@ -74,14 +84,19 @@ class ImportedTarget(Target):
         return bool(self.log_density.transformed or self.log_density.deterministic)
 
     def derive(self, params: PyTree) -> PyTree:
-        return self.log_density.values(params, *self._data)
+        return self.log_density.values(params)
 
     def axes(self) -> dict[str, Any]:
         return dict(json.loads(self.axes_json))
 
-    def log_likelihood(self, values: Values, data: PyTree = None) -> Values:
+    def blame(self, position: PyTree) -> str:
+        """What makes the density or its gradient not finite, to append to a message."""
+        params = jax.device_get(self.constrain(position))
+        return blame(self.log_density.terms, self.log_density.data, params)
+
+    def log_likelihood(self, values: Values) -> Values:
         """The pointwise log likelihood of one draw, for `fit.to_arviz(log_likelihood=...)`."""
-        terms = self.log_density.log_likelihood(values, *(self._data if data is None else [data]))
+        terms = self.log_density.log_likelihood(values)
         if not terms:
             raise ValueError("The model has no observed variable, and so no pointwise likelihood.")
         return terms
@@ -124,16 +139,16 @@ class ImportedTarget(Target):
 
         def invert(value: Array, params: Values) -> tuple[Array, Array]:
             params = {k: v.astype(self.start[k].dtype) for k, v in params.items()}
-            values = joint.values(params, *self._data) | {name: 1.0 * value}
-            u = joint.unconstrained(values, *self._data)[name]
-            return u, joint.values(params | {key: u}, *self._data)[name]
+            values = joint.values(params) | {name: 1.0 * value}
+            u = joint.unconstrained(values)[name]
+            return u, joint.values(params | {key: u})[name]
 
         for _ in batch:
             invert = jax.vmap(invert)
         if is_traced(value, params):
             return invert(value, params)[0]
         with jax.enable_x64(True):
-            u, restored = jax.device_get(jax.jit(invert)(value, params))
+            u, restored = compiled(invert, value, params)(value, params)
         if not (np.isfinite(u).all() and np.allclose(restored, value, rtol=2e-2, atol=1e-6)):
             raise ValueError(f"{name} must be inside its support, but is {value}.")
         return u

@@ -1,77 +1,91 @@
-"""A NumPyro model's arguments, split into arrays to trace and the rest.
+"""A NumPyro model's arguments as they were at the import, with the types that the user gave."""
 
-Only what behaves alike when traced is traced. A pandas column does not (its `std` divides by
-n − 1), nor does a list, and a dict must keep its order, which JAX's own flattening would sort.
-"""
-
+import contextlib
+import copy
 import dataclasses
-from typing import Any, Self
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mcmcjax.core.arrays import is_traced
 
 
-@dataclasses.dataclass(frozen=True)
-class _Slot:
-    name: str
+class IndexableArray(np.ndarray):
+    """A NumPy array that hands over to JAX where NumPy would fail on a latent value."""
+
+    @property
+    def at(self) -> Any:
+        return jnp.asarray(self).at
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        # A subclass would otherwise get arrays with no axes where NumPy gives scalars.
+        return array[()] if array.ndim == 0 else array.view(IndexableArray)
+
+
+def _handing_over(name: str) -> Callable[..., Any]:
+    def method(array: IndexableArray, *args: Any, **kwargs: Any) -> Any:
+        if is_traced(args, kwargs):
+            return getattr(jnp.asarray(array), name)(*args, **kwargs)
+        return getattr(np.ndarray, name)(array, *args, **kwargs)
+
+    return method
+
+
+for _name in ("__getitem__", "choose", "clip", "dot", "searchsorted", "take"):
+    setattr(IndexableArray, _name, _handing_over(_name))
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
 class Arguments:
-    """The arguments with a slot for each traced one. Equal ones share a compiled program."""
+    """A private copy, which neither the user nor the model can change in place."""
 
-    template: Any = dataclasses.field(compare=False, repr=False)
-    identity: Any
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], indexable: bool) -> None:
+        self._arguments, self._indexable = _copied((args, kwargs), False), indexable
 
-    @classmethod
-    def split(
-        cls, args: tuple[Any, ...], kwargs: dict[str, Any], trace: bool
-    ) -> tuple[Self, dict[str, Any]]:
-        """The arguments, and by name the arrays that were taken out of them."""
-        arrays: dict[str, Any] = {}
-        opaque = []
+    def given(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional and the keyword arguments for one call."""
+        return _copied(self._arguments, self._indexable)
 
-        def hollow(value: Any, name: str) -> Any:
-            if type(value) is dict:
-                return {key: hollow(item, f"{name}[{key!r}]") for key, item in value.items()}
-            if type(value) in (tuple, list):
-                # A list of many floats would become as many arguments of the program.
-                return type(value)(
-                    item if isinstance(item, float) else hollow(item, f"{name}[{index}]")
-                    for index, item in enumerate(value)
-                )
-            if trace and _is_traceable(value):
-                arrays[name] = value if is_traced(value) else np.asarray(value)
-                return _Slot(name)
-            if not isinstance(value, int | float | str | np.number | np.bool_ | None):
-                opaque.append(value)
-            return value
-
-        template = (
-            [hollow(value, f"args[{index}]") for index, value in enumerate(args)],
-            {name: hollow(value, name) for name, value in kwargs.items()},
-        )
-        # An object may have changed since it was last seen, so it never counts as the same.
-        return cls(template, object() if opaque else repr(template)), arrays
-
-    def filled(self, arrays: dict[str, Any] | None) -> tuple[list[Any], dict[str, Any]]:
-        """The positional and the keyword arguments."""
-
-        def fill(value: Any) -> Any:
-            if type(value) is dict:
-                return {key: fill(item) for key, item in value.items()}
-            if type(value) in (tuple, list):
-                return type(value)(map(fill, value))
-            return arrays[value.name] if arrays and isinstance(value, _Slot) else value
-
-        args, kwargs = fill(self.template)
-        return args, kwargs
+    def numbers(self, names: list[str]) -> dict[str, np.ndarray]:
+        """The real numbers among the arguments, given the names of the positional ones."""
+        args, kwargs = self._arguments
+        names = names + [f"args[{index}]" for index in range(len(names), len(args))]
+        named = dict(zip(names, args, strict=False)) | kwargs
+        return dict(entry for name, value in named.items() for entry in _numbers(name, value))
 
 
-def _is_traceable(value: Any) -> bool:
-    if type(value) is np.ndarray or isinstance(value, jax.Array):
-        return isinstance(value.dtype, np.dtype) and value.dtype.kind in "biuf"
-    return isinstance(value, float | np.floating)
+def _copied(value: Any, indexable: bool) -> Any:
+    if type(value) is dict:
+        return {key: _copied(item, indexable) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(functools.partial(_copied, indexable=indexable), value))
+    if type(value) is np.ndarray:
+        is_numeric = value.dtype.kind in "biuf"
+        return value.copy().view(IndexableArray if indexable and is_numeric else np.ndarray)
+    if isinstance(value, int | float | str | jax.Array | None):
+        return value
+    parts: dict[int, Any] = {}
+    # What cannot be copied, such as a module or an open file, goes as it is.
+    with contextlib.suppress(TypeError, copy.Error), jax.ensure_compile_time_eval():
+        duplicate = copy.deepcopy(value, parts)
+        # An object that equals only itself and holds no data may be a marker, tested with `is`.
+        holds_data = any(isinstance(part, np.ndarray) for part in parts.values())
+        if holds_data or type(value).__eq__ is not object.__eq__:
+            return duplicate
+    return value
+
+
+def _numbers(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping) or hasattr(value, "columns"):
+        for key in getattr(value, "columns", value):
+            yield from _numbers(f"{name}.{key}", value[key])
+    elif isinstance(value, float | list | tuple) or hasattr(value, "__array__"):
+        with contextlib.suppress(ValueError, TypeError):  # a ragged list
+            if (array := np.asarray(value)).dtype.kind == "f":
+                yield name, array

@@ -1,8 +1,10 @@
 """What sites a NumPyro model has, found by tracing it without running it."""
 
+import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable
+import linecache
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -17,11 +19,14 @@ from numpyro.primitives import Messenger
 
 from mcmcjax import constraints
 from mcmcjax.constraints import Constraint
-from mcmcjax.core.arrays import Array, PyTree, is_traced
+from mcmcjax.core.arrays import Array, is_traced
 from mcmcjax.interop.bounds import integer_between, real_between
+from mcmcjax.interop.evaluation import compiled
+from mcmcjax.interop.numpyro_observations import check_observed, was_given_none
 
 type Site = dict[str, Any]
 
+_LIBRARIES = ("mcmcjax", "numpyro", "jax", "numpy", "scipy", "pandas", "contextlib")
 _SIDES = {"lower_bound": -np.inf, "upper_bound": np.inf}
 _BETWEEN_BOUNDS = (supports.interval, supports.greater_than, supports.less_than)
 _EQUIVALENTS = {
@@ -48,35 +53,59 @@ class Sites:
     latent: dict[str, Latent]
     deterministic: tuple[str, ...]
     dims: dict[str, list[str]]
+    given_none: list[str]  # latent only because their `obs` is None
 
 
 def is_latent(site: Site) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 
 
-def survey(run: Callable[[PyTree], Any], data: PyTree) -> Sites:
-    """The sites of the model that `run(data)` calls."""
+def is_observed(site: Site) -> bool:
+    return site["type"] == "sample" and site["is_observed"]
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Add a site's name to the error that NumPyro or JAX raises for it."""
+    try:
+        yield
+    except Exception as error:
+        _add_to_message(error, f"This is at the site {name!r}.")
+        raise
+
+
+def survey(run: Callable[[], Any]) -> Sites:
+    """The sites of the model that `run` calls."""
     trace: dict[str, Any] = {}
     bounds: dict[tuple[str, str], Any] = {}
+    given_none = set()
 
-    def traced_bounds(data: PyTree, stand_in: Array) -> dict[tuple[str, str], Array]:
-        model = handlers.substitute(run, substitute_fn=functools.partial(_any_value, stand_in))
-        trace.update(handlers.trace(_NoDrawsInLoops(model)).get_trace(data))
+    def traced_bounds(stand_in: Array) -> dict[tuple[str, str], Array]:
+        def substitute(site: Site) -> Array | None:
+            if is_latent(site) and was_given_none():
+                given_none.add(site["name"])
+            return _any_value(stand_in, site)
+
+        model = _NoDrawsInLoops(handlers.substitute(run, substitute_fn=substitute))
+        with _quoting_the_statement():
+            trace.update(handlers.trace(model).get_trace())
+        for site in filter(is_observed, trace.values()):
+            check_observed(site)
         for name, site in trace.items():
             if is_latent(site):
                 bounds.update(((name, side), bound) for side, bound in _bounds(site).items())
         return {key: bound for key, bound in bounds.items() if is_traced(bound)}
 
-    jaxpr, outputs = jax.make_jaxpr(traced_bounds, return_shape=True)(data, 0.0)
+    jaxpr, outputs = jax.make_jaxpr(traced_bounds, return_shape=True)(0.0)
     # A bound that only the data decide is worked out now. One that a latent value moves is unknown.
     moves = dict(zip(sorted(outputs), _depend_on_last_input(jaxpr.jaxpr), strict=True))
     fixed = [key for key in moves if not moves[key]]
 
-    def fixed_bounds(data: PyTree) -> dict[tuple[str, str], Array]:
-        values = jax.extend.core.jaxpr_as_fun(jaxpr)(*jax.tree.leaves(data), 0.0)
+    def fixed_bounds() -> dict[tuple[str, str], Array]:
+        values = jax.extend.core.jaxpr_as_fun(jaxpr)(0.0)
         return {key: value for key, value in zip(moves, values, strict=True) if key in fixed}
 
-    bounds |= dict.fromkeys(moves) | (jax.device_get(jax.jit(fixed_bounds)(data)) if fixed else {})
+    bounds |= dict.fromkeys(moves) | (compiled(fixed_bounds)() if fixed else {})
     return Sites(
         latent={
             name: _latent(site, *(bounds[name, side] for side in _SIDES))
@@ -85,7 +114,42 @@ def survey(run: Callable[[PyTree], Any], data: PyTree) -> Sites:
         },
         deterministic=tuple(n for n, site in trace.items() if site["type"] == "deterministic"),
         dims=_dims(trace),
+        given_none=[name for name in trace if name in given_none and is_latent(trace[name])],
     )
+
+
+@contextlib.contextmanager
+def _quoting_the_statement() -> Iterator[None]:
+    """A distribution fails before its site has a name, so the message quotes the model's line."""
+    try:
+        yield
+    except Exception as error:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        lines = traceback.extract_tb(error.__traceback__)
+        packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
+        own = [line for line, name in zip(lines, packages, strict=True) if name not in _LIBRARIES]
+        if own and packages[-1] != "mcmcjax":
+            _add_to_message(error, f"This is at: {_statement(own[-1])}")
+        raise
+
+
+def _statement(line: traceback.FrameSummary) -> str:
+    """The line, from the `sample(` before it if the call is spread over several."""
+    last = line.lineno or 0
+    before = [linecache.getline(line.filename, n).strip() for n in range(last - 3, last + 1)]
+    for start in reversed(range(len(before))):
+        text = " ".join(before[start:])
+        opened = " ".join(before[start:-1])
+        if "sample(" in before[start] and (not opened or opened.count("(") > opened.count(")")):
+            return text
+    return before[-1] or f"{line.filename}, line {last}"
+
+
+def _add_to_message(error: Exception, sentence: str) -> None:
+    if len(error.args) == 1 and str(error) == error.args[0]:
+        error.args = (f"{error} {sentence}",)
+    else:
+        error.add_note(sentence)
 
 
 class _NoDrawsInLoops(Messenger):
@@ -171,7 +235,7 @@ def _latent(site: Site, lower: Any, upper: Any) -> Latent:
     if isinstance(support, _BETWEEN_BOUNDS):
         constraint, origin = real_between(lower, upper), np.zeros(shape)
     else:
-        with helpful_support_errors(site):
+        with naming(site["name"]), helpful_support_errors(site):
             origin = np.zeros(biject_to(support).inverse_shape(shape))
     start = origin if constraint is None else np.asarray(constraint.constrain(origin)[0])
     return Latent(shape, constraint, start)
@@ -186,7 +250,13 @@ def _dims(trace: dict[str, Site]) -> dict[str, list[str]]:
             continue
         shape = site["value"].shape
         batch = len(shape) - (site["fn"].event_dim if site["type"] == "sample" else 0)
-        named = dict(enumerate(site.get("infer", {}).get("event_dims", ()), start=batch))
+        event_dims = site.get("infer", {}).get("event_dims", ())
+        if len(event_dims) > len(shape) - batch:
+            raise ValueError(
+                f"The site {name!r} has event_dims {list(event_dims)}, but its event shape is "
+                f"{shape[batch:]}."
+            )
+        named = dict(enumerate(event_dims, start=batch))
         for plate in site.get("cond_indep_stack", ()):
             if (axis := batch + plate.dim) >= 0 and shape[axis] == plate.size:
                 named[axis] = plate.name
@@ -194,7 +264,7 @@ def _dims(trace: dict[str, Site]) -> dict[str, list[str]]:
         named = {
             axis: label
             for axis, label in named.items()
-            if axis < len(shape) and sizes.setdefault(label, shape[axis]) == shape[axis]
+            if sizes.setdefault(label, shape[axis]) == shape[axis]
         }
         if named:
             dims[name] = [named.get(axis, f"{name}_dim_{axis}") for axis in range(len(shape))]

@@ -4,10 +4,8 @@
 checks that give invalid parameters zero density.
 """
 
-import functools
-import importlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,53 +18,89 @@ from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.type import RandomType
 
 from mcmcjax.interop.imported import Values
+from mcmcjax.interop.pymc_ops import translated
+from mcmcjax.interop.pymc_tails import stabilise_tails
+
+_UNTRANSLATABLE = (NotImplementedError, IndexError, TypeError, ValueError)
 
 
-def jax_function(
-    inputs: dict[str, Any], outputs: dict[str, Any], check_bounds: bool = True
-) -> Callable[[Values], Values]:
+class JaxFunction:
     """From the values of named inputs to those of named outputs, in JAX's current precision."""
-    convert = _jax_backend().jax_funcify
-    graph = FunctionGraph(list(inputs.values()), _frozen(outputs), clone=True)
-    checks = "check_parameter_to_ninf_switch" if check_bounds else "remove_check_parameter"
-    mode.JAX.including(f"local_{checks}").optimizer.rewrite(graph)
 
-    # Under `jit` the graph is converted and traced once for each precision.
-    @jax.jit
-    def evaluate(arguments: Sequence[Any]) -> Sequence[Any]:
+    def __init__(
+        self, inputs: dict[str, Any], outputs: dict[str, Any], check_bounds: bool = True
+    ) -> None:
+        self._inputs, self._outputs, self._check_bounds = inputs, _frozen(outputs), check_bounds
+        self._functions: dict[Any, Callable[..., Any]] = {}
+
+    def __call__(self, values: Values) -> Values:
+        if not self._outputs:
+            return {}
+        return dict(zip(self._outputs, self._evaluate(values, summed=False), strict=True))
+
+    def total(self, values: Values) -> Any:
+        """The sum of all entries of all outputs, which PyTensor can simplify as a whole."""
+        return self._evaluate(values, summed=True)[0]
+
+    def shapes(self, values: Values) -> dict[str, tuple[int, ...]]:
+        """The shape of each output, from its type if PyTensor knows them all."""
+        shapes = {name: output.type.shape for name, output in self._outputs.items()}
+        if any(None in shape for shape in shapes.values()):
+            return {name: output.shape for name, output in jax.eval_shape(self, values).items()}
+        return shapes
+
+    def _evaluate(self, values: Values, summed: bool) -> list[Any]:
+        arguments = [jnp.asarray(values[name]) for name in self._inputs]
+        try:
+            return self._run(tuple(self._outputs), summed, arguments)
+        except _UNTRANSLATABLE:
+            for name in self._outputs:
+                try:
+                    jax.eval_shape(lambda a, name=name: self._run((name,), summed, a), arguments)
+                except _UNTRANSLATABLE as error:
+                    raise ValueError(
+                        f"PyTensor cannot express this model in JAX, because of {name!r}: {error}"
+                    ) from error
+            raise
+
+    def _run(self, names: tuple[str, ...], summed: bool, arguments: list[Any]) -> list[Any]:
+        shapes = tuple(argument.shape for argument in arguments)
+        key = names, summed, shapes, jax.enable_x64.value
         with warnings.catch_warnings():
             # Assertions cannot run under `jit`, and float32, when chosen, is meant.
             warnings.filterwarnings("ignore", "Skipping .* Op|Explicitly requested dtype")
-            try:
-                with jax.ensure_compile_time_eval():  # some constants are shapes
-                    function = convert(graph)
-                return [jnp.asarray(output) for output in function(*arguments)]
-            except NotImplementedError as error:
-                raise ValueError(f"PyTensor cannot express this model in JAX: {error}") from error
+            if key not in self._functions:
+                self._functions[key] = translated(self._graph(names, summed, shapes))
+            return list(map(jnp.asarray, self._functions[key](*arguments)))
 
-    return lambda values: dict(zip(outputs, evaluate([values[n] for n in inputs]), strict=True))
+    def _graph(self, names: tuple[str, ...], summed: bool, shapes: tuple[Any, ...]) -> Any:
+        outputs = [self._outputs[name] for name in names]
+        outputs = [pt.add(*(output.sum() for output in outputs))] if summed else outputs
+        # With every shape known, the lengths of scans and slices fold to the constants JAX needs.
+        inputs = {
+            variable: variable.type.clone(shape=shape)()
+            for variable, shape in zip(self._inputs.values(), shapes, strict=True)
+        }
+        graph = FunctionGraph(list(inputs.values()), clone_replace(outputs, inputs), clone=True)
+        stabilise_tails(graph)
+        checks = (
+            "check_parameter_to_ninf_switch" if self._check_bounds else "remove_check_parameter"
+        )
+        mode.JAX.including(f"local_{checks}").optimizer.rewrite(graph)
+        return graph
 
 
-def _frozen(outputs: dict[str, Any]) -> list[Any]:
-    """The outputs with each shared variable fixed at its present value."""
+def _frozen(outputs: dict[str, Any]) -> dict[str, Any]:
+    """The outputs as plain tensors, with each shared variable fixed at its present value."""
     constants: dict[Any, Any] = {}
     for name, output in outputs.items():
         for variable in graph_inputs([output]):
             if isinstance(variable.type, RandomType):
                 raise ValueError(
-                    f"{name} draws random numbers, as pm.Minibatch and pm.Simulator do. "
+                    f"{name!r} draws random numbers, as pm.Minibatch and pm.Simulator do. "
                     "MCMC needs an exact function of the parameters and all of the data."
                 )
             if isinstance(variable, SharedVariable):
                 constants[variable] = pt.constant(variable.get_value())
-    return list(clone_replace(list(outputs.values()), replace=constants))
-
-
-@functools.cache
-def _jax_backend() -> Any:
-    """PyTensor's JAX backend, without the switch to float64 that importing it makes globally."""
-    before = jax.enable_x64.get_global()
-    try:
-        return importlib.import_module("pytensor.link.jax.dispatch")
-    finally:
-        jax.config.update("jax_enable_x64", before)
+    tensors = [pt.as_tensor(output, allow_xtensor_conversion=True) for output in outputs.values()]
+    return dict(zip(outputs, clone_replace(tensors, replace=constants), strict=True))

@@ -1,26 +1,28 @@
 """A PyMC model as a target."""
 
+import contextlib
 import functools
+import itertools
 import json
-import numbers
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 import pymc as pm
 import pytensor
+from pymc.initial_point import make_initial_point_fn
 from pymc.model.transform.conditioning import remove_value_transforms
 from pymc.model.transform.optimization import freeze_dims_and_data
 
 from mcmcjax import constraints
-from mcmcjax.constraints import Constraint
-from mcmcjax.core.arrays import Array, PyTree, is_continuous
+from mcmcjax.core.arrays import Array
+from mcmcjax.interop.broadcasting import refuse_outer_product
 from mcmcjax.interop.imported import ImportedTarget, Joint, Values, unconstrained_name
-from mcmcjax.interop.pymc_graphs import jax_function
+from mcmcjax.interop.pymc_axes import axes_of, check_dims
+from mcmcjax.interop.pymc_graphs import JaxFunction
 from mcmcjax.interop.pymc_supports import constraint_of
-
-_DENSITY = "The model's density"
+from mcmcjax.interop.start import inside, with_possible_start
 
 
 @jax.tree_util.register_static
@@ -35,18 +37,26 @@ class Functions:
         }
 
     @functools.cached_property
-    def log_density(self) -> Callable[[Values], Values]:
-        outputs = {_DENSITY: self._model.logp()}
-        return jax_function(self.parameters, outputs, self._model.check_bounds)
+    def terms(self) -> JaxFunction:
+        variables = self._model.basic_RVs + self._model.potentials
+        terms = _named(variables, self._model.logp(variables, sum=False))
+        return JaxFunction(self.parameters, terms, self._model.check_bounds)
 
     @functools.cached_property
-    def values(self) -> Callable[[Values], Values]:
+    def data(self) -> JaxFunction:
+        observed = {rv.name: self._model.rvs_to_values[rv] for rv in self._model.observed_RVs}
+        named = {data.name: data for data in self._model.data_vars} | observed
+        graphs = self._model.replace_rvs_by_values(list(named.values()))
+        return JaxFunction(self.parameters, dict(zip(named, graphs, strict=True)))
+
+    @functools.cached_property
+    def values(self) -> JaxFunction:
         variables = self._model.free_RVs + self._model.deterministics
         graphs = self._model.replace_rvs_by_values(variables)
-        return jax_function(self.parameters, _named(variables, graphs))
+        return JaxFunction(self.parameters, _named(variables, graphs))
 
     @functools.cached_property
-    def unconstrained(self) -> Callable[[Values], Values]:
+    def unconstrained(self) -> JaxFunction:
         plain, graphs = self._untransformed, []
         for rv in self._transformed:
             twin = plain[rv.name]
@@ -54,32 +64,37 @@ class Functions:
         return self._of_values(self._transformed, plain.replace_rvs_by_values(graphs))
 
     @functools.cached_property
-    def log_likelihood(self) -> Callable[[Values], Values]:
-        if not (observed := self._untransformed.observed_RVs):
-            return lambda values: {}
+    def log_likelihood(self) -> JaxFunction:
+        observed = self._untransformed.observed_RVs
         return self._of_values(observed, self._untransformed.logp(observed, sum=False))
 
     @functools.cached_property
     def _untransformed(self) -> Any:
         return _without_transforms(self._model, self._transformed)
 
-    def _of_values(self, variables: list[Any], graphs: list[Any]) -> Callable[[Values], Values]:
-        return jax_function(_inputs(self._untransformed), _named(variables, graphs))
+    def _of_values(self, variables: list[Any], graphs: list[Any]) -> JaxFunction:
+        return JaxFunction(_inputs(self._untransformed), _named(variables, graphs))
 
 
 class PyMCJoint(Joint):
     functions: Functions
 
-    def __call__(self, params: Values, data: PyTree = None) -> Array:
-        return self.functions.log_density(params)[_DENSITY]
+    def __call__(self, params: Values) -> Array:
+        return self.functions.terms.total(params)
 
-    def values(self, params: Values, data: PyTree = None) -> Values:
+    def terms(self, params: Values) -> Values:
+        return self.functions.terms(params)
+
+    def data(self, params: Values) -> Values:
+        return self.functions.data(params)
+
+    def values(self, params: Values) -> Values:
         return self.functions.values(params)
 
-    def unconstrained(self, values: Values, data: PyTree = None) -> Values:
+    def unconstrained(self, values: Values) -> Values:
         return self.functions.unconstrained(values)
 
-    def log_likelihood(self, values: Values, data: PyTree = None) -> Values:
+    def log_likelihood(self, values: Values) -> Values:
         return self.functions.log_likelihood(values)
 
 
@@ -88,7 +103,7 @@ def import_model(model: Any) -> ImportedTarget:
         raise TypeError(f"from_pymc takes a pm.Model, got a {type(model).__name__}.")
     if not model.free_RVs:
         raise ValueError("The model has no latent variable: every distribution in it is observed.")
-    axes, check_bounds = _axes(model), model.check_bounds
+    axes, check_bounds = axes_of(model), model.check_bounds
     # JAX needs to know every shape, and the copy is safe from later calls of `pm.set_data`.
     model = _copied(model, freeze_dims_and_data)
     found = {rv.name: constraint_of(rv, model.rvs_to_transforms[rv]) for rv in model.free_RVs}
@@ -98,16 +113,51 @@ def import_model(model: Any) -> ImportedTarget:
     transformed = [name for name, constraint in found.items() if not constraint]
     functions = Functions(model, transformed)
     chosen = {name: found.get(name) or constraints.real for name in functions.parameters}
-    with pytensor.config.change_flags(cxx=""):  # one evaluation is not worth seconds of g++
-        point = model.initial_point(random_seed=0)
-    start = {n: _inside(chosen[n], point[value.name]) for n, value in functions.parameters.items()}
+    start = inside(chosen, next(_initial_points(model, functions, {})))
     with jax.enable_x64(True):
-        # Fails now if PyTensor cannot convert the model. `sample` reuses these traces.
-        jax.eval_shape(functions.log_density, start)
-        values = jax.eval_shape(functions.values, start) if transformed else {}
-    shapes = tuple((name, values[name].shape) for name in transformed)
-    joint = PyMCJoint(shapes, tuple(v.name for v in model.deterministics), functions)
-    return ImportedTarget(joint, None, chosen, start=start, axes_json=json.dumps(axes))
+        jax.eval_shape(functions.terms.total, start)  # fails now if JAX cannot run the model
+        shapes = _shapes(model, functions, start)
+        check_dims(axes, shapes)
+        joint = PyMCJoint(
+            tuple((name, shapes[name]) for name in transformed),
+            tuple(variable.name for variable in model.deterministics),
+            functions,
+        )
+        target = ImportedTarget(joint, None, chosen, start=start, axes_json=json.dumps(axes))
+        return with_possible_start(target, _prior_draws(model, functions))
+
+
+def _shapes(model: Any, functions: Functions, start: Values) -> dict[str, tuple[int, ...]]:
+    """The shape of each variable. Data that broadcast to a square are refused."""
+    shapes = functions.values.shapes(start) | functions.data.shapes(start)
+    scored = functions.terms.shapes(start)
+    for rv in model.observed_RVs:
+        shape, term = shapes[rv.name], scored[rv.name]
+        # A term with fewer axes than the data has summed over the last of them.
+        summed = getattr(rv.owner.op, "ndim_supp", None) or max(len(shape) - len(term), 0)
+        refuse_outer_product(rv.name, shape, term + shape[len(shape) - summed :])
+    return shapes
+
+
+def _initial_points(model: Any, functions: Functions, strategies: Values) -> Iterator[Values]:
+    with pytensor.config.change_flags(cxx=""):  # a few evaluations are not worth seconds of g++
+        draw = make_initial_point_fn(model=model, overrides=strategies, return_transformed=True)
+    for seed in itertools.count():
+        with np.errstate(all="ignore"):
+            point = draw(seed)
+        yield {name: point[value.name] for name, value in functions.parameters.items()}
+
+
+def _prior_draws(model: Any, functions: Functions) -> Iterator[Values]:
+    strategies = {
+        rv: "prior"
+        for rv in model.free_RVs
+        if model.rvs_to_initial_values[rv] is None
+        and not isinstance(rv.owner.op, pm.Flat | pm.HalfFlat)
+    }
+    # A custom distribution may have only a density, and a draw may be an invalid parameter.
+    with contextlib.suppress(NotImplementedError, ValueError):
+        yield from _initial_points(model, functions, strategies)
 
 
 def _without_transforms(model: Any, variables: list[Any]) -> Any:
@@ -130,39 +180,9 @@ def _copied(model: Any, make_copy: Any) -> Any:
     return copy
 
 
-def _inside(constraint: Constraint, start: np.ndarray) -> np.ndarray:
-    """PyMC's start, moved off any boundary, such as the ties of an ordered vector."""
-    if not is_continuous(start):
-        return np.asarray(start, int)
-    with np.errstate(all="ignore"):
-        u = constraint.unconstrain(np.asarray(start, float))
-    return np.asarray(constraint.constrain(np.where(np.isfinite(u), u, 0.0))[0])
-
-
 def _inputs(model: Any) -> dict[str, Any]:
     return {rv.name: model.rvs_to_values[rv] for rv in model.free_RVs}
 
 
 def _named(variables: list[Any], graphs: list[Any]) -> dict[str, Any]:
     return {variable.name: graph for variable, graph in zip(variables, graphs, strict=True)}
-
-
-def _axes(model: Any) -> dict[str, Any]:
-    return {
-        "dims": {
-            name: [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(dims)]
-            for name, dims in model.named_vars_to_dims.items()
-        },
-        "coords": {
-            dim: list(map(_label, labels))
-            for dim, labels in model.coords.items()
-            if labels is not None
-        },
-    }
-
-
-def _label(value: Any) -> Any:
-    """A coordinate as JSON can hold it. Dates become ISO text."""
-    if isinstance(value, numbers.Real | np.bool_) and not isinstance(value, np.timedelta64):
-        return np.asarray(value).item()
-    return value.isoformat() if hasattr(value, "isoformat") else str(value)

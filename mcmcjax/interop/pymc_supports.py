@@ -44,9 +44,8 @@ def constraint_of(variable: Any, transform: Any) -> Constraint | None:
             -np.inf if lower is None else _constant(lower),
             np.inf if upper is None else _constant(upper),
         )
-    if type(transform) is Ordered and getattr(transform, "ascending", True):
-        is_positive = getattr(transform, "positive", False)
-        return constraints.positive_ordered if is_positive else constraints.ordered
+    if type(transform) is Ordered and transform.ascending:
+        return constraints.positive_ordered if transform.positive else constraints.ordered
     return _EQUIVALENTS.get(type(transform))
 
 

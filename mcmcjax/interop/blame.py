@@ -1,0 +1,63 @@
+"""Which of a model's variables make its density or its gradient unusable at a point."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mcmcjax.core.arrays import is_continuous
+from mcmcjax.interop.evaluation import compiled
+from mcmcjax.sampling.describe import listing
+
+type Named = dict[str, Any]
+
+
+def blame(terms: Callable[[Named], Named], data: Callable[[Named], Named], params: Named) -> str:
+    """Sentences that each start with a space, or nothing if no variable is at fault."""
+    values, inputs = compiled(lambda params: (terms(params), data(params)), params)(params)
+    faulty = {name: term for name, term in values.items() if not np.isfinite(term).all()}
+    if faulty:
+        found = [f"{name!r} is {_worst(term)}{_share(term)}" for name, term in faulty.items()]
+        verdict = f" The log density of {listing(found)}."
+    elif steep := _without_gradient(terms, list(values), params):
+        verdict = f" The log density of {listing(list(map(repr, steep)))} has no finite gradient."
+    else:
+        return ""
+    # NaN that a mask hides can spoil a gradient, but cannot make another variable impossible.
+    spreads = not faulty or any(np.isnan(term).any() for term in faulty.values())
+    spoiled = [
+        f"{name!r}{_share(value)}"
+        for name, value in inputs.items()
+        if (name in faulty and not np.isfinite(value).all()) or (spreads and np.isnan(value).any())
+    ]
+    return verdict + (f" There is NaN or infinity in the data {listing(spoiled)}." * bool(spoiled))
+
+
+def _worst(term: np.ndarray) -> str:
+    return "NaN" if np.isnan(term).any() else "+inf" if np.isposinf(term).any() else "-inf"
+
+
+def _share(values: np.ndarray) -> str:
+    count = np.count_nonzero(~np.isfinite(values))
+    return f" ({count} of {values.size} values)" if values.size > 1 else ""
+
+
+def _without_gradient(
+    terms: Callable[[Named], Named], names: list[str], params: Named
+) -> list[str]:
+    """The terms whose gradient is not finite, found by halving, since a model may have many."""
+    reals = {name: value for name, value in params.items() if is_continuous(value)}
+
+    def total(reals: Named) -> Any:
+        values = terms(params | reals)
+        return sum(jnp.sum(values[name], dtype=float) for name in names)
+
+    gradient = compiled(jax.grad(total), reals)(reals)
+    if all(np.isfinite(entry).all() for entry in gradient.values()):
+        return []
+    if len(names) == 1:
+        return names
+    halves = names[: len(names) // 2], names[len(names) // 2 :]
+    return [name for half in halves for name in _without_gradient(terms, half, params)]
