@@ -1,15 +1,16 @@
-"""The logarithms of the regularised incomplete beta and gamma functions.
+"""The log odds of the regularised incomplete beta and gamma functions, which hold both tails.
 
-JAX's own underflow in the tails, where a truncated density divides by them, and its `betainc` has
-no derivative in the two shapes. These are the continued fractions of DLMF 8.17.22, 8.9.1 and
-8.9.2, which forward-mode differentiation can follow in every argument.
+JAX's own functions underflow in the tails, where a truncated density divides by them, and its
+`betainc` has no derivative in the two shapes. These continued fractions can be differentiated in
+every argument, in forward mode.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import betaln, gammaln
+from jax.scipy.special import gammaln
 
 from mcmcjax.core.arrays import Array
 
@@ -18,53 +19,39 @@ _MOST_TERMS = 5000
 _FASTEST_DECAY = 0.01
 
 
-def log_betainc(a: Array, b: Array, x: Array) -> Array:
-    return _log_beta_tails(a, b, x)[0]
-
-
-def log_betaincc(a: Array, b: Array, x: Array) -> Array:
-    return _log_beta_tails(a, b, x)[1]
-
-
-def log_gammainc(a: Array, x: Array) -> Array:
-    return _log_gamma_tails(a, x)[0]
-
-
-def log_gammaincc(a: Array, x: Array) -> Array:
-    return _log_gamma_tails(a, x)[1]
-
-
 @jax.jit
-def _log_beta_tails(a: Array, b: Array, x: Array) -> tuple[Array, Array]:
+def logit_betainc(a: Array, b: Array, x: Array) -> Array:
     a, b, x = _reals(a, b, x)
     is_lower = x < (a + 1) / (a + b + 2)
     p, q, z = jnp.where(is_lower, a, b), jnp.where(is_lower, b, a), jnp.where(is_lower, x, 1 - x)
 
-    def term(n: Array) -> tuple[Array, Array]:
-        m = n // 2
-        product = jnp.where(n % 2, -(p + m) * (p + q + m), m * (q - m))
-        return product * z / ((p + n - 1) * (p + n)), jnp.ones_like(z)
+    def odd(m: Any) -> Array:
+        return -(p + m) / (p + 2 * m) * (p + q + m) / (p + 2 * m + 1) * z
 
-    log_power = a * jnp.log(x) + b * jnp.log1p(-x) - betaln(a, b)
-    tail = log_power + jnp.log(_continued_fraction(jnp.ones_like(z), term) / p)
-    return _both_tails(jnp.where(z == 0, -jnp.inf, tail), is_lower, (a > 0) & (b > 0))
+    # The odd and even terms of the usual fraction differ greatly in size, so they go in pairs.
+    def term(m: Array) -> tuple[Array, Array]:
+        even = m / (p + 2 * m - 1) * (q - m) / (p + 2 * m) * z
+        return -odd(m - 1) * even, 1 + even + odd(m)
+
+    log_power = a * jnp.log(x) + b * jnp.log1p(-x) + gammaln(a + b) - gammaln(a) - gammaln(b)
+    tail = log_power + jnp.log(_continued_fraction(1 + odd(0), term) / p)
+    return _log_odds(jnp.where(z == 0, -jnp.inf, tail), is_lower, (a > 0) & (b > 0))
 
 
 @jax.jit
-def _log_gamma_tails(a: Array, x: Array) -> tuple[Array, Array]:
+def logit_gammainc(a: Array, x: Array) -> Array:
     a, x = _reals(a, x)
     is_lower = x < a + 1
 
-    def term(n: Array) -> tuple[Array, Array]:
-        below = jnp.where(n % 2, -(a + n // 2), n // 2) * x
+    def term(n: Any) -> tuple[Array, Array]:
         return (
-            jnp.where(is_lower, below, n * (a - n)),
+            jnp.where(is_lower, jnp.where(n % 2, -(a + n // 2), n // 2) * x, n * (a - n)),
             jnp.where(is_lower, a + n, x + 2 * n + 1 - a),
         )
 
-    fraction = _continued_fraction(jnp.where(is_lower, a, x + 1 - a), term)
+    fraction = _continued_fraction(term(0)[1], term)
     tail = a * jnp.log(x) - x - gammaln(a) + jnp.log(fraction)
-    return _both_tails(jnp.where((x == 0) | (x == jnp.inf), -jnp.inf, tail), is_lower, a > 0)
+    return _log_odds(jnp.where((x == 0) | (x == jnp.inf), -jnp.inf, tail), is_lower, a > 0)
 
 
 def _reals(*values: Array) -> list[Array]:
@@ -72,10 +59,9 @@ def _reals(*values: Array) -> list[Array]:
     return list(jnp.broadcast_arrays(*(jnp.asarray(value, dtype) for value in values)))
 
 
-def _both_tails(tail: Array, is_lower: Array, is_valid: Array) -> tuple[Array, Array]:
-    tail = jnp.where(is_valid, tail, jnp.nan)
-    rest = jnp.where(tail < -1, jnp.log1p(-jnp.exp(tail)), jnp.log(-jnp.expm1(tail)))
-    return jnp.where(is_lower, tail, rest), jnp.where(is_lower, rest, tail)
+def _log_odds(tail: Array, is_lower: Array, is_valid: Array) -> Array:
+    odds = tail - jnp.log(-jnp.expm1(tail))
+    return jnp.where(is_valid, jnp.where(is_lower, odds, -odds), jnp.nan)
 
 
 def _continued_fraction(first: Array, term: Callable[[Array], tuple[Array, Array]]) -> Array:

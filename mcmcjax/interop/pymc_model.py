@@ -22,6 +22,7 @@ from mcmcjax.interop.imported import ImportedTarget, Joint, Values, unconstraine
 from mcmcjax.interop.pymc_axes import axes_of, check_dims
 from mcmcjax.interop.pymc_graphs import JaxFunction
 from mcmcjax.interop.pymc_supports import constraint_of
+from mcmcjax.interop.pymc_tails import without_false_poles
 from mcmcjax.interop.start import inside, with_possible_start
 
 
@@ -40,6 +41,8 @@ class Functions:
     def terms(self) -> JaxFunction:
         variables = self._model.basic_RVs + self._model.potentials
         terms = _named(variables, self._model.logp(variables, sum=False))
+        for rv in self._model.basic_RVs:
+            terms[rv.name] = without_false_poles(rv, terms[rv.name])
         return JaxFunction(self.parameters, terms, self._model.check_bounds)
 
     @functools.cached_property

@@ -15,8 +15,8 @@ from pytensor.graph.fg import AbstractFunctionGraph
 from pytensor.link.utils import fgraph_to_python
 from pytensor.tensor.elemwise import Elemwise
 
-from mcmcjax.interop.incomplete import log_betainc
-from mcmcjax.interop.pymc_tails import LogTail
+from mcmcjax.interop.incomplete import logit_betainc
+from mcmcjax.interop.pymc_tails import LogOdds
 from mcmcjax.interop.slopes import with_finite_slopes
 
 _CONSTANT_SLOPE = (ps.Add, ps.Sub, ps.Neg, ps.Switch, ps.Cast, ps.Second, ps.Identity)
@@ -31,8 +31,8 @@ def translated(graph: Any) -> Callable[..., Any]:
 
 
 def _operation(op: Any, node: Any, **options: Any) -> Callable[..., Any]:
-    if isinstance(op, LogTail):
-        return with_finite_slopes(op.function)
+    if isinstance(op, Elemwise) and isinstance(op.scalar_op, LogOdds):
+        return with_finite_slopes(op.scalar_op.function, is_costly=True)
     # A linear spline, as pm.Interpolated makes, has one coefficient for each knot.
     if isinstance(op, SplineWrapper) and op.spline.ext == 1:
         knots, heights = op.spline.get_knots(), op.spline.get_coeffs()
@@ -42,7 +42,7 @@ def _operation(op: Any, node: Any, **options: Any) -> Callable[..., Any]:
     if not isinstance(op, Elemwise) or isinstance(op.scalar_op, _CONSTANT_SLOPE):
         return function
     if isinstance(op.scalar_op, ps.BetaInc):
-        return with_finite_slopes(lambda *arguments: jnp.exp(log_betainc(*arguments)))
+        return with_finite_slopes(lambda *a: jax.nn.sigmoid(logit_betainc(*a)), is_costly=True)
     is_real = len(node.outputs) == 1 and node.outputs[0].dtype.startswith("float")
     return with_finite_slopes(function) if is_real else function
 

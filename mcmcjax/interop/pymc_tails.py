@@ -1,55 +1,58 @@
 """PyMC's cumulative probabilities, rewritten to stay accurate far out in either tail.
 
-PyMC writes log F for the beta and gamma families and derives log(1 − F) from it, so a truncated
-or censored density has no digits left once F rounds to one.
+PyMC derives log(1 − F) and log(F(upper) − F(lower)) from log F, so a truncated or censored density
+has no digits left once F rounds to one.
 """
 
 from typing import Any
 
+import jax
 import numpy as np
+import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Apply
-from pytensor.graph.op import Op
+from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
-from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.basic import Alloc
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
-from mcmcjax.interop import incomplete
+from mcmcjax.interop.incomplete import logit_betainc, logit_gammainc
 
-_LOGARITHMS = {
-    ps.BetaInc: (incomplete.log_betainc, incomplete.log_betaincc),
-    ps.GammaInc: (incomplete.log_gammainc, incomplete.log_gammaincc),
-    ps.GammaIncC: (incomplete.log_gammaincc, incomplete.log_gammainc),
+
+class LogOdds(ps.ScalarOp):
+    """log(F / (1 − F)), for a JAX function that computes it."""
+
+    function: Any
+
+    def output_types(self, types: Any) -> list[Any]:
+        return [ps.float64]
+
+    def impl(self, *inputs: float) -> float:
+        with jax.enable_x64(True), jax.core.eval_context():
+            return float(self.function(*inputs))
+
+
+class _BetaLogOdds(LogOdds):
+    nin, function = 3, staticmethod(logit_betainc)
+
+
+class _GammaLogOdds(LogOdds):
+    nin, function = 2, staticmethod(logit_gammainc)
+
+
+_LOG_ODDS = {
+    ps.BetaInc: Elemwise(_BetaLogOdds()),
+    ps.GammaInc: Elemwise(_GammaLogOdds()),
+    ps.GammaIncC: lambda a, x: -Elemwise(_GammaLogOdds())(a, x),
 }
-
-
-class LogTail(Op):
-    """The logarithm of one tail, as an elementwise JAX function, which knows the other tail."""
-
-    __props__ = ("function", "other")
-
-    def __init__(self, function: Any, other: Any) -> None:
-        self.function, self.other = function, other
-
-    def make_node(self, *inputs: Any) -> Any:
-        return Apply(self, inputs, [pt.add(*inputs).astype("floatX").type()])
-
-    def infer_shape(self, *arguments: Any) -> list[Any]:
-        return [pt.broadcast_shape(*arguments[-1], arrays_are_shapes=True)]
-
-    def do_constant_folding(self, *_: Any) -> bool:
-        return False
-
-    def perform(self, *_: Any) -> None:
-        raise NotImplementedError("LogTail runs only in JAX.")
 
 
 @node_rewriter([pt.log])
 def _log_of_tail(_: Any, node: Any) -> list[Any] | None:
     (tail,) = node.inputs
-    functions = _LOGARITHMS.get(_operation(tail))
-    return functions and _like(node, LogTail(*functions)(*tail.owner.inputs))
+    if (log_odds := _LOG_ODDS.get(_operation(tail))) is None:
+        return None
+    return _like(node, -pt.softplus(-log_odds(*tail.owner.inputs)))
 
 
 @node_rewriter([pt.log1mexp])
@@ -80,28 +83,60 @@ def stabilise_tails(graph: Any) -> None:
         dfs_rewriter(rewriter, ignore_newtrees=True).rewrite(graph)
 
 
+def without_false_poles(variable: Any, term: Any) -> Any:
+    """A truncated variable's log density, with NaN where its normaliser has rounded to zero.
+
+    That happens at wild proposals, where +inf would stop the run and NaN is only rejected.
+    """
+    parts = [part.owner.op for part in (variable, *variable.owner.inputs) if part.owner]
+    if not any(isinstance(op, (pm.Truncated, pm.TruncatedNormal)) for op in parts):
+        return term
+    term = pt.as_tensor(term, allow_xtensor_conversion=True)
+    return pt.switch(pt.isposinf(term), np.nan, term)
+
+
 def _operation(variable: Any) -> Any:
     op = variable.owner and variable.owner.op
     return type(op.scalar_op if isinstance(op, Elemwise) else op)
 
 
 def _is_tail(variable: Any) -> bool:
-    if _operation(variable) is ps.Switch:
+    """Whether a log probability has a form whose complement can be written without rounding."""
+    operation = _operation(variable)
+    if operation is ps.Switch:
         return any(map(_is_tail, variable.owner.inputs[1:]))
-    if issubclass(_operation(variable), CheckAndRaise):
+    if operation in (CheckParameterValue, Alloc, DimShuffle):
         return _is_tail(variable.owner.inputs[0])
-    return _operation(variable) is LogTail
+    if operation is ps.Neg:
+        return _operation(variable.owner.inputs[0]) is ps.Softplus
+    return operation in (ps.Log1mexp, ps.Log1p)
 
 
 def _other_tail(variable: Any) -> Any:
     if not _is_tail(variable):
         return pt.log1mexp(variable.astype("floatX"))
-    op, (first, *rest) = variable.owner.op, variable.owner.inputs
-    if isinstance(op, LogTail):
-        return LogTail(op.other, op.function)(first, *rest)
-    if isinstance(op, CheckAndRaise):
-        return op(_other_tail(first), *rest)
-    return pt.switch(first, *map(_other_tail, rest))
+    operation, (first, *rest) = _operation(variable), variable.owner.inputs
+    if operation is ps.Switch:
+        return pt.switch(first, *map(_other_tail, rest))
+    if operation is ps.Neg:
+        return -pt.softplus(-first.owner.inputs[0])
+    if operation in (ps.Log1mexp, ps.Log1p):
+        return pt.switch(first <= 0, _log_abs(first) if operation is ps.Log1p else first, np.nan)
+    if operation is CheckParameterValue:
+        return pt.switch(pt.all(rest), _other_tail(first), 0)
+    return variable.owner.op(_other_tail(first), *rest)
+
+
+def _log_abs(variable: Any) -> Any:
+    """Factor by factor, since the product may underflow."""
+    operation, inputs = _operation(variable), variable.owner.inputs if variable.owner else ()
+    if operation is ps.Exp:
+        return inputs[0]
+    if operation in (ps.Mul, ps.Neg):
+        return sum(map(_log_abs, inputs))
+    if operation is ps.TrueDiv:
+        return _log_abs(inputs[0]) - _log_abs(inputs[1])
+    return pt.log(abs(variable.astype("floatX")))
 
 
 def _like(node: Any, replacement: Any) -> list[Any]:

@@ -13,11 +13,18 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from mcmcjax.core.arrays import Array
+from mcmcjax.core.arrays import Array, is_continuous
 
 
-def with_finite_slopes(function: Callable[..., Array]) -> Callable[..., Array]:
-    """An elementwise function that is differentiated in forward mode, one argument at a time."""
+def with_finite_slopes(
+    function: Callable[..., Array], is_costly: bool = False
+) -> Callable[..., Array]:
+    """An elementwise function that is differentiated in forward mode.
+
+    A costly one gets all its slopes in one pass, so it must have none that is infinite beside a
+    finite one that matters.
+    """
+    slopes = _slopes_together if is_costly else _slopes_apart
 
     def guarded(*arguments: Any) -> Array:
         # Python numbers stay so, because a whole power is cheaper than a general one.
@@ -31,25 +38,43 @@ def with_finite_slopes(function: Callable[..., Array]) -> Callable[..., Array]:
         if not places:
             return of_arrays()
         custom = jax.custom_jvp(of_arrays)
-        custom.defjvp(functools.partial(_jvp, of_arrays), symbolic_zeros=True)
+        custom.defjvp(functools.partial(_jvp, slopes, of_arrays), symbolic_zeros=True)
         return custom(*(arguments[i] for i in places))
 
     return guarded
 
 
-def _jvp(function: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    value, changes = None, []
-    for i, tangent in enumerate(tangents):
-        if isinstance(tangent, SymbolicZero) or tangent.dtype == jax.dtypes.float0:
-            continue
-        along = functools.partial(_with_argument, function, primals, i)
-        value, slope = jax.jvp(along, (primals[i],), (jnp.ones_like(primals[i]),))
-        changes.append((jnp.where(jnp.isfinite(slope), slope, 0) * tangent).astype(value.dtype))
-    if value is None:
-        value = function(*primals)
-        return value, jnp.zeros_like(value)
-    return value, functools.reduce(jnp.add, changes)
+def _jvp(
+    slopes: Callable[..., Any], function: Callable[..., Array], primals: Any, tangents: Any
+) -> tuple[Array, Array]:
+    moving = [
+        i
+        for i, tangent in enumerate(tangents)
+        if not isinstance(tangent, SymbolicZero) and is_continuous(tangent)
+    ]
+    if not moving:
+        return (value := function(*primals)), jnp.zeros_like(value)
+
+    def of_some(values: dict[int, Array]) -> Array:
+        return function(*(values.get(i, primal) for i, primal in enumerate(primals)))
+
+    value, found = slopes(of_some, {i: jnp.asarray(primals[i]) for i in moving})
+    changes = (
+        jnp.where(jnp.isfinite(slope), slope, 0) * tangents[i]
+        for i, slope in zip(moving, found, strict=True)
+    )
+    return value, functools.reduce(jnp.add, changes).astype(value.dtype)
 
 
-def _with_argument(function: Callable[..., Array], arguments: Any, i: int, value: Array) -> Array:
-    return function(*arguments[:i], value, *arguments[i + 1 :])
+def _slopes_apart(function: Callable[..., Array], at: dict[int, Array]) -> tuple[Array, Any]:
+    pairs = [jax.jvp(function, ({i: x},), ({i: jnp.ones_like(x)},)) for i, x in at.items()]
+    return pairs[0][0], [slope for _, slope in pairs]
+
+
+def _slopes_together(function: Callable[..., Array], at: dict[int, Array]) -> tuple[Array, Any]:
+    def along(chosen: Array) -> tuple[Array, Array]:
+        return jax.jvp(
+            function, (at,), ({i: jnp.full_like(x, chosen == i) for i, x in at.items()},)
+        )
+
+    return jax.vmap(along, out_axes=(None, 0))(jnp.array(list(at)))
