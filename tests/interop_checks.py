@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 from conftest import SIGMAS
+from jax.flatten_util import ravel_pytree
 from scipy import stats
 
 POINTS = 100_000
@@ -15,6 +16,26 @@ def log_density_at(target, params):
         return (
             float(jax.jit(type(target).__call__)(target, position)) - target.transform(position)[1]
         )
+
+
+def assert_gradient(target, params):
+    """Against central differences of the density, in each unconstrained coordinate.
+
+    Returns the log density there, as `log_density_at` does.
+    """
+    with jax.enable_x64(True):
+        flat, unravel = ravel_pytree(target.unconstrain(params))
+        evaluate = jax.jit(jax.value_and_grad(lambda u: target(unravel(u))))
+        steps = 1e-5 * np.eye(len(flat))
+        differences = [(evaluate(flat + h)[0] - evaluate(flat - h)[0]) / 2e-5 for h in steps]
+        value, gradient = evaluate(flat)
+        np.testing.assert_allclose(gradient, differences, rtol=1e-5, atol=1e-5, equal_nan=False)
+        return float(value - target.transform(unravel(flat))[1])
+
+
+def blame_at(target, params):
+    with jax.enable_x64(True):
+        return target.blame(target.unconstrain(params))
 
 
 def assert_integral(target, expected=1.0):

@@ -8,12 +8,13 @@ import sys
 import numpy as np
 import pytest
 from conftest import assert_mean, assert_normal
-from interop_checks import assert_integral, log_density_at
-from scipy import stats
+from interop_checks import assert_gradient, assert_integral, blame_at, log_density_at
+from scipy import integrate, special, stats
 
 import mcmcjax as mj
 
 pm = pytest.importorskip("pymc")
+pytensor = pytest.importorskip("pytensor")
 pt = pytest.importorskip("pytensor.tensor")
 
 Y = np.array([0.3, 1.9, -0.4, 1.2])
@@ -118,6 +119,174 @@ def test_invalid_parameters_have_zero_density():
     assert log_density_at(target, {"p": 1.5}) == -np.inf
 
 
+COUNTS = np.array([0, 3, 0, 5])
+EXPOSURE = np.array([0.0, 1, 2, 3])
+
+
+def truncated(distribution, observed, **bounds):
+    return pm.Truncated("y", distribution, observed=observed, **bounds)
+
+
+def between(family, y, lower=-np.inf, upper=np.inf):
+    return family.logpdf(y) - np.log(family.sf(lower) - family.sf(upper))
+
+
+def hurdle(family, chance):
+    positive = np.log(chance) + family.logpmf(COUNTS) - family.logsf(0)
+    return np.where(COUNTS, positive, np.log1p(-chance))
+
+
+def inflated(family, chance):
+    return np.log(chance * family.pmf(COUNTS) + (1 - chance) * (COUNTS == 0))
+
+
+def recursion(a, b):
+    def step(exposure, level, total):
+        return pt.switch(exposure > 0, pt.sqrt(a * exposure), 0) + b * level, total + level
+
+    start = [pt.zeros((), "float64")] * 2
+    _, totals = pytensor.scan(step, [pt.as_tensor(EXPOSURE)], start, return_updates=False)
+    pm.Normal("y", totals[-1], observed=1.0)
+
+
+# Each model, with its log likelihood at a = 2 and b = 3.
+HARD_DENSITIES = {
+    "normal with far bounds": (
+        lambda a, b: pm.TruncatedNormal("y", a, b, lower=-200, upper=200, observed=Y),
+        stats.norm.logpdf(Y, 2, 3),
+    ),
+    "student with unknown degrees": (
+        lambda a, b: truncated(pm.StudentT.dist(a, sigma=b), Y, lower=-1),
+        between(stats.t(2, scale=3), Y, -1),
+    ),
+    "gamma in its tail": (
+        lambda a, b: truncated(pm.Gamma.dist(a, b), Y + 401, lower=400, upper=500),
+        stats.gamma.logpdf(Y + 401, 2, scale=1 / 3) + 1200 - np.log(1201),
+    ),
+    "log-normal in its tail": (
+        lambda a, b: truncated(pm.LogNormal.dist(a, b / 30), Y + 1001, lower=1000, upper=2000),
+        stats.lognorm.logpdf(Y + 1001, 0.1, scale=np.e**2) - stats.norm.logsf(np.log(1000), 2, 0.1),
+    ),
+    "weibull censored in its tail": (
+        lambda a, b: pm.Censored("y", pm.Weibull.dist(a, b), 0, 120, observed=[1.0, 120]),
+        stats.weibull_min.logpdf(1, 2, scale=3) - 1600,
+    ),
+    "hurdle with unknown dispersion": (
+        lambda a, b: pm.HurdleNegativeBinomial("y", 0.7, mu=a, alpha=b, observed=COUNTS),
+        hurdle(stats.nbinom(3, 3 / 5), 0.7),
+    ),
+    "zero exposure": (
+        lambda a, b: pm.Poisson("y", (a * EXPOSURE) ** (1 / b), observed=COUNTS),
+        stats.poisson.logpmf(COUNTS, (2 * EXPOSURE) ** (1 / 3)),
+    ),
+    "inflated zero exposure": (
+        lambda a, b: pm.ZeroInflatedPoisson("y", 1 / b, a * EXPOSURE, observed=COUNTS),
+        inflated(stats.poisson(2 * EXPOSURE), 1 / 3),
+    ),
+    "mixture outside one support": (
+        lambda a, b: pm.Mixture(
+            "y", [0.5, 0.5], [pm.Normal.dist(a), pm.LogNormal.dist(a, b)], observed=Y
+        ),
+        np.log(stats.norm.pdf(Y, 2) / 2 + stats.lognorm.pdf(Y, 3, scale=np.e**2) / 2),
+    ),
+    "betainc at its ends": (
+        lambda a, b: pm.Normal("y", pt.betainc(a, b, EXPOSURE / 3), observed=Y),
+        stats.norm.logpdf(Y, special.betainc(2, 3, EXPOSURE / 3)),
+    ),
+    "switch inside a scan": (recursion, stats.norm.logpdf(1, 4 * 2**0.5 + 2)),
+}
+
+
+@pytest.mark.parametrize("name", HARD_DENSITIES)
+def test_hard_densities_and_their_gradients(name):
+    build, expected = HARD_DENSITIES[name]
+    target = imported(lambda: build(pm.HalfFlat("a"), pm.HalfFlat("b")))
+    assert assert_gradient(target, {"a": 2.0, "b": 3.0}) == pytest.approx(np.sum(expected))
+
+
+def test_a_tabulated_prior_with_zero_exposure():
+    knots, heights = np.array([0.5, 1, 4]), np.array([0, 2, 0.5])
+
+    def density(rate):
+        return np.interp(rate, knots, heights) * stats.poisson.pmf(COUNTS, rate * EXPOSURE).prod()
+
+    def build():
+        pm.Poisson("y", pm.Interpolated("rate", knots, heights) * EXPOSURE, observed=COUNTS)
+
+    mass, moment = (integrate.quad(lambda x, k=k: x**k * density(x), 0.5, 4)[0] for k in (0, 1))
+    assert_mean(mj.sample(imported(build), seed=2).draws["rate"], moment / mass)
+
+
+# PyMC finds a scan's random updates only in the form that PyTensor deprecates.
+@pytest.mark.filterwarnings("ignore:Scan return signature:DeprecationWarning")
+def test_a_latent_scan_with_several_outputs():
+    def drifting(pull, size):
+        def step(level, drift, pull):
+            level = pm.Normal.dist(pull * level + drift)
+            return (level, drift + 1), pm.pytensorf.collect_default_updates([level])
+
+        start = [pt.zeros((), "float64")] * 2
+        return pytensor.scan(step, outputs_info=start, non_sequences=[pull], n_steps=4)[0][0]
+
+    target = imported(lambda: pm.CustomDist("path", 0.5, dist=drifting))
+    expected = stats.norm.logpdf(Y, 0.5 * np.r_[0, Y[:-1]] + np.arange(4)).sum()
+    assert assert_gradient(target, {"path": Y}) == pytest.approx(expected)
+
+
+def test_a_start_comes_from_the_prior_where_the_initial_point_is_impossible():
+    target = imported(lambda: pm.Binomial("seen", pm.Poisson("count", 20), 0.6, observed=24))
+    assert target.init["count"] >= 24
+
+
+def spoiled():
+    pm.Normal("sound", observed=Y)
+    pm.Normal("weight", pm.Normal("slope") * pm.Data("dose", [1, np.inf, 2, 3]), observed=Y)
+
+
+def test_blame_names_the_variable_and_the_data():
+    assert blame_at(imported(spoiled), {"slope": 0.0}) == (
+        " The log density of 'weight' is NaN (1 of 4 values)."
+        " There is NaN or infinity in the data 'dose' (1 of 4 values)."
+    )
+
+
+def test_a_failed_start_names_the_variable():
+    with pytest.raises(ValueError, match="density of 'weight'"):
+        mj.sample(imported(spoiled), seed=3)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: pm.Normal("x", shape=4, dims="arm"),
+        lambda: pm.Deterministic("x", pm.Normal("b") * Y, dims="arm"),
+        lambda: pm.Normal("x", pm.Normal("b"), observed=Y, dims="arm"),
+        lambda: pm.Normal("b", pm.Data("x", Y, dims="arm")),
+    ],
+)
+def test_dims_of_the_wrong_length_are_refused(build):
+    with pm.Model(coords={"arm": range(3)}) as model:
+        build()
+    with pytest.raises(ValueError, match=r"'x'.*dim"):
+        mj.from_pymc(model)
+
+
+def test_a_nested_model_with_a_vector_likelihood_reaches_arviz():
+    pytest.importorskip("arviz_base")
+    y = Y.reshape(2, 2)
+    with pm.Model(coords={"row": [1, 2], "side": ["l", "r"]}) as model, pm.Model("inner"):
+        mu = pm.Normal("mu", dims="side")
+        pm.MvNormal("y", mu, np.eye(2), observed=y, dims=("row", "side"))
+    target = mj.from_pymc(model)
+    fit = mj.sample(target, seed=4)
+    tree = fit.to_arviz(log_likelihood=target.log_likelihood)
+    assert tree["posterior"]["inner::mu"].dims == ("chain", "draw", "side")
+    pointwise = tree["log_likelihood"]["inner::y"]
+    assert pointwise.dims == ("chain", "draw", "row")
+    expected = stats.norm.logpdf(y, fit.draws["inner::mu"][..., None, :]).sum(-1)
+    np.testing.assert_allclose(pointwise, expected)
+
+
 def test_coordinates_are_json():
     days = np.array(["2020-01-01", "2020-01-02"], "datetime64[D]")
     with pm.Model(coords={"day": days, "dose": np.array([1, 2])}) as model:
@@ -141,8 +310,13 @@ def black_box():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (minibatch, "Minibatch"),
-        (black_box, "cannot express this model in JAX.*sin"),
+        (minibatch, "'y'.*Minibatch"),
+        (black_box, "cannot express this model in JAX.*'outside'.*sin"),
+        (lambda: pm.Normal("y", pm.Normal("b") * Y, observed=Y[:, None]), "'y'.*column"),
+        (
+            lambda: pm.CustomDist("y", pm.Normal("b") * Y, logp=pt.mul, observed=Y[:, None]),
+            r"'y'.*\(4, 4\)",
+        ),
         (lambda: pm.Multinomial("x", 5, [0.5, 0.5]), "fixed total"),
         (lambda: pm.Normal("y", observed=Y), "no latent"),
     ],
@@ -152,7 +326,7 @@ def test_what_is_unsupported_is_named(build, message):
         imported(build)
 
 
-def test_the_settings_of_jax_are_left_alone():
+def test_the_settings_of_jax_are_left_alone_until_pytensor_needs_them():
     script = """
 import os, sys, jax, mcmcjax as mj
 assert not {"numpyro", "pymc", "pytensor"} & set(sys.modules)
@@ -162,6 +336,9 @@ with pm.Model(), jax.enable_x64(True):
     pm.Normal("x")
     mj.from_pymc()
 assert not jax.config.jax_enable_x64 and os.environ.get("XLA_FLAGS") == flags
+import pytensor
+x = pytensor.tensor.dscalar()
+assert pytensor.function([x], x + 1, mode="JAX")(1e-10) > 1
 """
     environment = os.environ | {"JAX_ENABLE_X64": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.run([sys.executable, "-c", script], env=environment).returncode == 0

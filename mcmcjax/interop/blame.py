@@ -30,7 +30,7 @@ def blame(terms: Callable[[Named], Named], data: Callable[[Named], Named], param
     spoiled = [
         f"{name!r}{_share(value)}"
         for name, value in inputs.items()
-        if (name in faulty and not np.isfinite(value).all()) or (spreads and np.isnan(value).any())
+        if (spreads or name in faulty) and not np.isfinite(value).all()
     ]
     return verdict + (f" There is NaN or infinity in the data {listing(spoiled)}." * bool(spoiled))
 

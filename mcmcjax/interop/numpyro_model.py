@@ -15,6 +15,7 @@ from numpyro.distributions import biject_to
 
 from mcmcjax import constraints
 from mcmcjax.core.arrays import Array
+from mcmcjax.core.data import as_array
 from mcmcjax.interop.evaluation import compiled
 from mcmcjax.interop.imported import ImportedTarget, Joint, Values, unconstrained_name
 from mcmcjax.interop.numpyro_arguments import Arguments
@@ -24,6 +25,7 @@ from mcmcjax.sampling.describe import listing
 from mcmcjax.tracing.advice import explaining
 
 _MEDIAN_OF, _MEDIANS = 31, 10
+_SPREAD = 5.0  # of unconstrained values, where the prior cannot be drawn from
 
 
 class NumPyroJoint(Joint):
@@ -54,7 +56,7 @@ class NumPyroJoint(Joint):
     def data(self, params: Values) -> Values:
         observed = {site["name"]: site["value"] for site in _observed(self._trace(params))}
         given = self.arguments.numbers(_parameter_names(self.model))
-        return {name: jnp.asarray(value) for name, value in (given | observed).items()}
+        return {name: as_array(value) for name, value in (given | observed).items()}
 
     def values(self, params: Values) -> Values:
         return {
@@ -179,13 +181,13 @@ def _draw(median_of: int, site: Site) -> Array | None:
     try:
         u = transform.inv(distribution.sample(key, shape))
     except NotImplementedError:  # an improper prior, or one with only a density
-        u = jax.random.cauchy(key, transform.inverse_shape(distribution.shape(shape)))
+        u = _SPREAD * jax.random.normal(key, transform.inverse_shape(distribution.shape(shape)))
     return transform(jnp.median(u, axis=0))
 
 
 def _log_prob(site: Site) -> Array:
     with naming(site["name"]):
-        log_prob = site["fn"].log_prob(site["value"])
+        log_prob = site["fn"].log_prob(as_array(site["value"]))
     return log_prob if site["scale"] is None else site["scale"] * log_prob
 
 

@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 import numpyro
 
+from mcmcjax.core.data import as_array
 from mcmcjax.interop.broadcasting import refuse_outer_product
 
 
 def check_observed(site: dict[str, Any]) -> None:
     name, value, distribution = site["name"], site["value"], site["fn"]
-    if np.ma.isMaskedArray(value):
+    if np.ma.is_masked(value):
         raise ValueError(
             f"The data of {name!r} are a masked array, whose mask JAX cannot read. Pass "
             "`obs=data.filled(0)` with `obs_mask=~np.ma.getmaskarray(data)`."
         )
-    observed, expected = np.shape(value), tuple(distribution.shape())
+    observed, expected = as_array(value).shape, tuple(distribution.shape())
     try:
         scored = np.broadcast_shapes(observed, expected)
     except ValueError:

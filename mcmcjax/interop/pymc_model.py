@@ -40,7 +40,7 @@ class Functions:
     @functools.cached_property
     def terms(self) -> JaxFunction:
         variables = self._model.basic_RVs + self._model.potentials
-        terms = _named(variables, self._model.logp(variables, sum=False))
+        terms = _terms(self._model, variables)
         for rv in self._model.basic_RVs:
             terms[rv.name] = without_false_poles(rv, terms[rv.name])
         return JaxFunction(self.parameters, terms, self._model.check_bounds)
@@ -128,6 +128,25 @@ def import_model(model: Any) -> ImportedTarget:
         )
         target = ImportedTarget(joint, None, chosen, start=start, axes_json=json.dumps(axes))
         return with_possible_start(target, _prior_draws(model, functions))
+
+
+def _terms(model: Any, variables: list[Any]) -> dict[str, Any]:
+    """The graphs of the pointwise log densities. PyMC's own errors name no variable."""
+    try:
+        return _named(variables, model.logp(variables, sum=False))
+    except (ValueError, NotImplementedError, RuntimeError) as error:
+        if len(variables) > 1:
+            for variable in variables:
+                _terms(model, [variable])
+            raise
+        advice = (
+            " Its data, parameters and dims must agree in shape. If a column (n, 1) has met a "
+            "vector (n,), flatten it with `.ravel()`, or broadcast the data if every pair is meant."
+        )
+        raise ValueError(
+            f"PyMC cannot build the density of {variables[0].name!r}: {str(error).rstrip('.')}."
+            + advice * ("shape" in str(error))
+        ) from error
 
 
 def _shapes(model: Any, functions: Functions, start: Values) -> dict[str, tuple[int, ...]]:
