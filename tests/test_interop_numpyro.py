@@ -57,10 +57,12 @@ def test_a_fit_has_the_posterior_with_its_names_axes_and_likelihood():
 
 
 def test_new_data_compile_nothing_and_are_not_rounded():
-    mj.sample(mj.from_numpyro(location, Y, centre=np.array(0.0)), seed=1)
+    mj.sample(mj.from_numpyro(location, Y, centre=np.zeros(1)), seed=1)
     far = 1e9 + Y  # in float32 these are all one number
     with counting_compilations() as compilations:
-        fit = mj.sample(mj.from_numpyro(location, far, centre=np.array(1e9)), {"mu": 1e9}, seed=1)
+        fit = mj.sample(
+            mj.from_numpyro(location, far, centre=np.full(1, 1e9)), {"mu": [1e9]}, seed=1
+        )
     assert not compilations and not jax.config.jax_enable_x64
     assert_location(fit, far, centre=1e9)
 
@@ -197,9 +199,12 @@ def test_arguments_are_fixed_at_the_import_and_markers_keep_their_identity():
 
 
 def test_importing_new_data_compiles_nothing():
-    mj.from_numpyro(bounded, Y)
+    def model(y):
+        sample("y", dist.Normal(sample("a", dist.Uniform(jnp.min(y), jnp.max(y)))), obs=y)
+
+    mj.from_numpyro(model, Y)
     with counting_compilations() as compilations:
-        target = mj.from_numpyro(bounded, 3 * Y)
+        target = mj.from_numpyro(model, 3 * Y)
     assert not compilations and target.constraints["a"].upper == pytest.approx(3 * Y.max())
 
 

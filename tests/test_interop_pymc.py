@@ -141,11 +141,11 @@ def inflated(family, chance):
 
 
 def recursion(a, b):
-    def step(exposure, level, total):
+    def step(exposure, level, total, a, b):
         return pt.switch(exposure > 0, pt.sqrt(a * exposure), 0) + b * level, total + level
 
     start = [pt.zeros((), "float64")] * 2
-    _, totals = pytensor.scan(step, [pt.as_tensor(EXPOSURE)], start, return_updates=False)
+    _, totals = pytensor.scan(step, [pt.as_tensor(EXPOSURE)], start, [a, b], return_updates=False)
     pm.Normal("y", totals[-1], observed=1.0)
 
 
@@ -217,16 +217,14 @@ def test_a_tabulated_prior_with_zero_exposure():
     assert_mean(mj.sample(imported(build), seed=2).draws["rate"], moment / mass)
 
 
-# PyMC finds a scan's random updates only in the form that PyTensor deprecates.
-@pytest.mark.filterwarnings("ignore:Scan return signature:DeprecationWarning")
 def test_a_latent_scan_with_several_outputs():
     def drifting(pull, size):
-        def step(level, drift, pull):
-            level = pm.Normal.dist(pull * level + drift)
-            return (level, drift + 1), pm.pytensorf.collect_default_updates([level])
+        def step(level, drift, rng, pull):
+            rng, level = pm.Normal.dist(pull * level + drift, rng=rng, return_next_rng=True)
+            return level, drift + 1, rng
 
-        start = [pt.zeros((), "float64")] * 2
-        return pytensor.scan(step, outputs_info=start, non_sequences=[pull], n_steps=4)[0][0]
+        start = [*[pt.zeros((), "float64")] * 2, pytensor.shared(np.random.default_rng(0))]
+        return pytensor.scan(step, None, start, [pull], n_steps=4, return_updates=False)[0]
 
     target = imported(lambda: pm.CustomDist("path", 0.5, dist=drifting))
     expected = stats.norm.logpdf(Y, 0.5 * np.r_[0, Y[:-1]] + np.arange(4)).sum()

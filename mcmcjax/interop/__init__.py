@@ -5,7 +5,6 @@ from typing import Any
 
 from mcmcjax.core.extras import require
 from mcmcjax.interop.imported import ImportedTarget
-
 lazy from mcmcjax.interop.numpyro_model import import_model as import_numpyro_model
 lazy from mcmcjax.interop.pymc_model import import_model as import_pymc_model
 

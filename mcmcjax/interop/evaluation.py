@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from mcmcjax.core.arrays import PyTree
+from mcmcjax.core.arrays import PyTree, rebuild
 
 _MOST_PROGRAMS = 64
 # These programs run a few times, so compiling them is all of their cost.
@@ -29,6 +29,6 @@ def compiled(function: Callable[..., PyTree], *example: PyTree) -> Callable[...,
 
     def call(*arguments: PyTree) -> PyTree:
         outputs = program(traced.consts, jax.tree.leaves(arguments))
-        return jax.tree.structure(result).unflatten(jax.device_get(outputs))
+        return rebuild(result, jax.device_get(outputs))
 
     return call

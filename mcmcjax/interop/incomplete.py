@@ -80,6 +80,7 @@ def _continued_fraction(first: Array, term: Callable[[Array], tuple[Array, Array
         bound *= jnp.maximum(jnp.abs(decay), _FASTEST_DECAY)
         return n + 1, following, change * decay, total + change * decay, bound
 
-    start = jnp.ones((), first.dtype), 1 / first, 1 / first, 1 / first, jnp.abs(1 / first)
+    inverse = 1 / first
+    start: tuple[Array, ...] = jnp.ones((), first.dtype), inverse, inverse, inverse, abs(inverse)
     state = jax.lax.while_loop(lambda s: is_open(s).any() & (s[0] < _MOST_TERMS), step, start)
     return jnp.where(is_open(state), jnp.nan, state[3])

@@ -70,7 +70,7 @@ def _copied(value: Any, indexable: bool) -> Any:
         return value
     parts: dict[int, Any] = {}
     # What cannot be copied, such as a module or an open file, goes as it is.
-    with contextlib.suppress(TypeError, copy.Error), jax.ensure_compile_time_eval():
+    with contextlib.suppress(Exception), jax.ensure_compile_time_eval():
         duplicate = copy.deepcopy(value, parts)
         # An object that equals only itself and holds no data may be a marker, tested with `is`.
         holds_data = any(isinstance(part, np.ndarray) for part in parts.values())

@@ -25,6 +25,8 @@ from mcmcjax.interop.pymc_supports import constraint_of
 from mcmcjax.interop.pymc_tails import without_false_poles
 from mcmcjax.interop.start import inside, with_possible_start
 
+_NO_DENSITY = (ValueError, TypeError, RuntimeError)
+
 
 @jax.tree_util.register_static
 class Functions:
@@ -39,8 +41,7 @@ class Functions:
 
     @functools.cached_property
     def terms(self) -> JaxFunction:
-        variables = self._model.basic_RVs + self._model.potentials
-        terms = _terms(self._model, variables)
+        terms = _terms(self._model)
         for rv in self._model.basic_RVs:
             terms[rv.name] = without_false_poles(rv, terms[rv.name])
         return JaxFunction(self.parameters, terms, self._model.check_bounds)
@@ -130,22 +131,28 @@ def import_model(model: Any) -> ImportedTarget:
         return with_possible_start(target, _prior_draws(model, functions))
 
 
-def _terms(model: Any, variables: list[Any]) -> dict[str, Any]:
+def _terms(model: Any) -> dict[str, Any]:
     """The graphs of the pointwise log densities. PyMC's own errors name no variable."""
+    variables = model.basic_RVs + model.potentials
     try:
         return _named(variables, model.logp(variables, sum=False))
-    except (ValueError, NotImplementedError, RuntimeError) as error:
-        if len(variables) > 1:
-            for variable in variables:
-                _terms(model, [variable])
-            raise
+    except _NO_DENSITY:
+        for rv in model.basic_RVs:
+            _check_density(rv, model.rvs_to_values[rv] if rv in model.observed_RVs else rv.type())
+        raise
+
+
+def _check_density(rv: Any, value: Any) -> None:
+    try:
+        pm.logp(rv, value, warn_rvs=False)
+    except _NO_DENSITY as error:
         advice = (
             " Its data, parameters and dims must agree in shape. If a column (n, 1) has met a "
             "vector (n,), flatten it with `.ravel()`, or broadcast the data if every pair is meant."
         )
         raise ValueError(
-            f"PyMC cannot build the density of {variables[0].name!r}: {str(error).rstrip('.')}."
-            + advice * ("shape" in str(error))
+            f"PyMC cannot build the density of {rv.name!r}: {str(error).rstrip('.')}."
+            + advice * ("shape" in str(error).lower())
         ) from error
 
 

@@ -13,6 +13,7 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
+from pytensor.graph.utils import MethodNotDefined
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
@@ -27,6 +28,9 @@ class LogOdds(ps.ScalarOp):
     def output_types(self, types: Any) -> list[Any]:
         return [ps.float64]
 
+    def c_code(self, *_: Any) -> str:
+        raise MethodNotDefined("c_code")
+
     def impl(self, *inputs: float) -> float:
         with jax.enable_x64(True), jax.core.eval_context():
             return float(self.function(*inputs))
@@ -40,10 +44,12 @@ class _GammaLogOdds(LogOdds):
     nin, function = 2, staticmethod(logit_gammainc)
 
 
-_LOG_ODDS = {
-    ps.BetaInc: Elemwise(_BetaLogOdds()),
-    ps.GammaInc: Elemwise(_GammaLogOdds()),
-    ps.GammaIncC: lambda a, x: -Elemwise(_GammaLogOdds())(a, x),
+_beta_log_odds: Any = Elemwise(_BetaLogOdds())
+_gamma_log_odds: Any = Elemwise(_GammaLogOdds())
+_LOG_ODDS: dict[type, Any] = {
+    ps.BetaInc: _beta_log_odds,
+    ps.GammaInc: _gamma_log_odds,
+    ps.GammaIncC: lambda a, x: -_gamma_log_odds(a, x),
 }
 
 
@@ -129,7 +135,7 @@ def _other_tail(variable: Any) -> Any:
 
 def _log_abs(variable: Any) -> Any:
     """Factor by factor, since the product may underflow."""
-    operation, inputs = _operation(variable), variable.owner.inputs if variable.owner else ()
+    operation, inputs = _operation(variable), variable.owner.inputs if variable.owner else []
     if operation is ps.Exp:
         return inputs[0]
     if operation in (ps.Mul, ps.Neg):
