@@ -1,6 +1,7 @@
 """The target of `warmup` and `run`, traced afresh and checked as far as its values are known."""
 
 import contextlib
+from typing import Any
 
 import jax
 import numpy as np

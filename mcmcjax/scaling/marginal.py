@@ -10,8 +10,8 @@ import numpy as np
 
 from mcmcjax.core.arrays import Array
 from mcmcjax.core.target import Target
-from mcmcjax.sampling.inputs.model import explaining
 from mcmcjax.scaling.mesh import LARGEST, SMALLEST, Vectorised, finite_or_zero, mesh
+from mcmcjax.tracing.advice import explaining
 
 _CHUNK = 4096
 # An integral diverges if this share of it lies at the very limits of the mesh.
