@@ -49,7 +49,7 @@ MEANINGS = {
     "missing": lambda d: d.gaps.mean() + d.nullable.sum() + d.gaps.fillna(0).std(),
     "date": lambda d: (d.y * (d.day >= pd.Timestamp("2020-01-03"))).sum(),
     "date as text": lambda d: (d.day == "2020-01-03").sum(),
-    "duration": lambda d: (d.day - d.day.min()).dt.days.sum() + d.day.dt.dayofweek.max(),
+    "duration": lambda d: (d.day - d.day.min()).dt.days.sum() + d.day.dt.day_of_week.max(),
     "order": lambda d: (d.y * (d["size"] > "S")).sum() + d["size"].cat.codes.sum(),
     "label": lambda d: d.y[2020] + d.y.loc[2017] + d.y.iloc[0] + d.loc[2018, "y"],
     "text label": lambda d: d.set_index("name").y["e"],
@@ -180,7 +180,8 @@ def test_every_container_gives_the_density_of_a_clean_array(values, column, hold
 
     hold, read = holder
     target = mj.Target(lambda b, data: log_density(b, read(data)), hold(column(values)))
-    assert target(0.3) == pytest.approx(log_density(0.3, np.array(values, float)), rel=1e-3)
+    clean = log_density(0.3, np.array(values, float))
+    assert float(target(0.3)) == pytest.approx(float(clean), rel=1e-3)
 
 
 X = np.linspace(-1, 1, 6)

@@ -137,4 +137,4 @@ def test_the_pure_functions_check_too():
 
     for call in start, jax.jit(start):
         with pytest.raises(ValueError, match=r"length 3 with 3, from data"):
-            call(np.ones((4, SIZE)))
+            call(np.arange(4.0 * SIZE).reshape(4, SIZE))

@@ -52,7 +52,7 @@ def test_an_accelerator_moves_to_float64_for_the_data(name, accelerator):
 @pytest.mark.parametrize("holder", [dict, pd.DataFrame])
 def test_pinned_float32_names_the_entry(name, holder):
     def log_density(slope, data):
-        return trend(slope, {"y": data["y"], "t": jnp.asarray(data["t"])})
+        return trend(slope, {"y": data["y"], "t": data["t"] * jnp.ones((), int)})
 
     with pytest.raises((mj.SamplingError, ValueError), match=r"data\.t\b"):
         mj.sample(log_density, 0, data=holder(trend_data(TIMES[name])), dtype="float32", seed=1)
@@ -78,7 +78,7 @@ def test_captured_arrays_constants_and_overflow_count_too():
 
 def test_a_run_without_a_warm_up_is_checked():
     options = {"kernel": mj.MALA(step_size=0.001), "warmup": 0, "draws": 300, "dtype": "float32"}
-    with raises_problem("round_off", r"data\.t"):
+    with pytest.warns(mj.SamplingWarning, match=r"round_off.*data\.t"):
         mj.sample(trend, starts=[0.11] * 8, data=trend_data(TIMES["Unix times"]), **options, seed=1)
 
 

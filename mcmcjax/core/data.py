@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from mcmcjax.core.arrays import Array, PyTree, is_continuous, rebuild
+from mcmcjax.core.frames import is_table, widened
 from mcmcjax.core.layout import path_name
 from mcmcjax.core.module import Module, is_static
-from mcmcjax.core.tables import Table, check_alignment, is_table, widened
+from mcmcjax.core.tables import Table, check_alignment
 
 _DATES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
@@ -82,6 +83,8 @@ def as_array(value: Any) -> Array:
     if np.ma.is_masked(value):
         return value.astype(float).filled(np.nan)
     array = np.asarray(value)
+    if not array.dtype.isnative:  # as FITS files give it
+        return array.astype(array.dtype.newbyteorder())
     if array.dtype == object and all(map(_is_number_or_missing, array.flat)):
         rows = [item if isinstance(item, numbers.Number) else np.nan for item in array.flat]
         return np.array(rows).reshape(array.shape)

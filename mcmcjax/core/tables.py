@@ -17,7 +17,17 @@ import numpy as np
 from jax.extend.core import set_current_trace, take_current_trace
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 
-_LIBRARIES = ("pandas", "polars", "xarray")
+from mcmcjax.core.frames import (
+    columns_of,
+    has_integer_labels,
+    is_frame,
+    is_table,
+    labels_of,
+    library_of,
+    numbers_of,
+    with_wide_integers,
+)
+
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _OPERATORS = (
     *(f"__{side}{name}__" for name in (*_ARITHMETIC, "matmul") for side in ("", "r")),
@@ -27,17 +37,12 @@ _OPERATORS = (
 _METHODS = ("std", "var", "sum", "prod", "mean", "min", "max", "argmin", "argmax", "cumsum", "clip")
 
 
-def is_table(value: Any) -> bool:
-    """Whether a value is a data frame, a column or an index."""
-    return _library(value) in _LIBRARIES and hasattr(value, "__array__")
-
-
 @jax.tree_util.register_static
 class Table:
     """A private copy of a data frame or a column, among a target's data."""
 
     def __init__(self, source: Any, name: str) -> None:
-        self.source, self.name = _widened(copy.deepcopy(source)), name
+        self.source, self.name = with_wide_integers(copy.deepcopy(source)), name
 
     def __eq__(self, other: object) -> bool:
         is_alike = isinstance(other, Table) and type(other.source) is type(self.source)
@@ -55,19 +60,19 @@ class Table:
     def columns(self, name: str) -> Iterator[tuple[str, np.ndarray]]:
         """The numbers in each column by name, or the codes if it is categorical."""
         named = [(name, self.source)]
-        if _is_frame(self.source):
-            named = [(f"{name}.{label}", column) for label, column in _columns(self.source)]
+        if is_frame(self.source):
+            named = [(f"{name}.{label}", column) for label, column in columns_of(self.source)]
         for label, column in named:
-            if (values := _numbers(column)) is not None:
+            if (values := numbers_of(column)) is not None:
                 yield label, values
-            if _library(column) == "pandas" and column.dtype == "category":
+            if library_of(column) == "pandas" and column.dtype == "category":
                 yield label, np.asarray(getattr(column, "cat", column).codes)
 
 
 def check_alignment(tables: list[Table]) -> None:
     """Refuse two pandas objects of one length that hold a label in different rows."""
     by_length: dict[int, list[Table]] = {}
-    for table in (table for table in tables if _labels(table.source) is not None):
+    for table in (table for table in tables if labels_of(table.source) is not None):
         distinct = by_length.setdefault(len(table.source), [])
         labels = table.source.index
         if any(labels.equals(other.source.index) for other in distinct):
@@ -114,17 +119,17 @@ class Column(DynamicJaxprTracer):
     def __getitem__(self, key: Any) -> Any:
         adds_axis = any(part is None for part in (key if type(key) is tuple else [key]))
         if self._source is None or _is_for_jax(key) or adds_axis:
-            if _has_integer_labels(self._source) and _is_traced_integer(key):
+            if has_integer_labels(self._source) and _is_traced_integer(key):
                 raise ValueError(self._label_or_position("an array"))
             return _with_ddof(self._array[key], self._ddof)
         plain = _unwrap(key)
-        is_ambiguous = _labels(self._source) is not None and _is_integer(plain)
+        is_ambiguous = labels_of(self._source) is not None and _is_integer(plain)
         if is_ambiguous and not self._means_labels(np.asarray(plain)):
             return _wrap(self._source.iloc[plain], self._origin)
         return _wrap(self._source[plain], self._origin)
 
     def __array__(self, dtype: Any = None, context: Any = None, copy: Any = None) -> np.ndarray:
-        values = self._array if self._source is None else _numbers(self._source)
+        values = self._array if self._source is None else numbers_of(self._source)
         return np.asarray(values, dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
@@ -145,7 +150,7 @@ class Column(DynamicJaxprTracer):
         if isinstance(dtype, str) and dtype not in np.sctypeDict:
             return _wrap(self._source.astype(dtype), self._origin)
         array = self._array.astype(dtype, *arguments, **keywords)
-        if self._source is None or _library(self._source) == "polars":
+        if self._source is None or library_of(self._source) == "polars":
             return _with_ddof(array, self._ddof)
         return Column(array, self._source.astype(array.dtype), self._origin, self._ddof)
 
@@ -168,6 +173,7 @@ class Column(DynamicJaxprTracer):
         )
 
 
+@jax.tree_util.register_pytree_node_class
 class Labelled:
     """An object of the data's library that is no array of numbers, such as a column of dates."""
 
@@ -180,7 +186,7 @@ class Labelled:
         return _wrap(getattr(self._source, name), self._origin)
 
     def __getitem__(self, key: Any) -> Any:
-        if not (_is_for_jax(key) or (type(key) is tuple and _is_frame(self._source))):
+        if not (_is_for_jax(key) or (type(key) is tuple and is_frame(self._source))):
             return _wrap(self._source[_unwrap(key)], self._origin)
         return self.__jax_array__()[key]
 
@@ -203,7 +209,7 @@ class Labelled:
         return np.asarray(self._source, dtype)
 
     def __jax_array__(self) -> jax.Array:
-        if (values := _numbers(self._source)) is None:
+        if (values := numbers_of(self._source)) is None:
             raise TypeError(
                 f"The log density passes JAX a part of {self._origin.name} that is not numbers. "
                 "For a column of text or a categorical one, take integer codes, such as "
@@ -211,6 +217,13 @@ class Labelled:
                 "`(column - column.min()).dt.days`."
             )
         return _constant(values, self._origin)
+
+    def tree_flatten(self) -> tuple[list[Any], Any]:
+        return [self.__jax_array__()], None
+
+    @classmethod
+    def tree_unflatten(cls, _: Any, leaves: list[Any]) -> Any:
+        return leaves[0]
 
     __hash__ = None  # type: ignore[assignment]
 
@@ -220,7 +233,7 @@ class Frame(Labelled):
     """A data frame. `vmap` and `scan` map over its numeric columns."""
 
     def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
-        columns = [(name, _wrap(column, self._origin)) for name, column in _columns(self._source)]
+        columns = [(name, _wrap(column, self._origin)) for name, column in columns_of(self._source)]
         numeric = [(name, column) for name, column in columns if isinstance(column, Column)]
         return [column for _, column in numeric], tuple(name for name, _ in numeric)
 
@@ -300,9 +313,9 @@ for _convert in bool, int, float, operator.index:
 
 def _check_labels(column: Any, arguments: tuple[Any, ...]) -> None:
     """Refuse to align where pairing by position would do too, and give something else."""
-    labels = _labels(column._source)
+    labels = labels_of(column._source)
     for other in (other for other in arguments if isinstance(other, Column)):
-        if labels is None or (others := _labels(other._source)) is None:
+        if labels is None or (others := labels_of(other._source)) is None:
             continue
         if (
             np.ndim(column._source) == 1
@@ -318,13 +331,13 @@ def _call(function: Callable[..., Any], origin: Any, *arguments: Any, **keywords
 
 
 def _wrap(value: Any, origin: Any) -> Any:
-    if _is_frame(value):
+    if is_frame(value):
         return Frame(value, origin)
     is_array = is_table(value) or isinstance(value, np.ndarray | np.number | float)
-    if is_array and (numbers := _numbers(value := _widened(value))) is not None:
-        ddof = int(_library(value) in ("pandas", "polars"))
+    if is_array and (numbers := numbers_of(value := with_wide_integers(value))) is not None:
+        ddof = int(library_of(value) in ("pandas", "polars"))
         return Column(_constant(numbers, origin), value, origin, ddof)
-    is_own = _library(value) in _LIBRARIES and not hasattr(value, "isoformat")
+    is_own = bool(library_of(value)) and not hasattr(value, "isoformat")
     is_dtype = hasattr(value, "kind") and hasattr(value, "name") and not is_array
     return Labelled(value, origin) if (is_own and not is_dtype) or callable(value) else value
 
@@ -350,67 +363,6 @@ def _constant(values: np.ndarray, origin: _Origin) -> jax.Array:
 def _with_ddof(array: Any, ddof: int) -> Any:
     is_column = ddof and type(array) is DynamicJaxprTracer and array.ndim == 1
     return Column(array, None, None, ddof) if is_column else array
-
-
-def _numbers(value: Any) -> np.ndarray | None:
-    """The values as a numeric array, with NaN for a missing one; None if they are not numbers."""
-    array = np.asarray(value)
-    if array.dtype == object and _library(value) == "pandas":
-        known = array[~np.asarray(value.isna())]
-        if all(isinstance(item, int | float | np.number | np.bool_) for item in known):
-            array = np.where(np.asarray(value.isna()), np.nan, array).astype(float)
-    return array if array.dtype.kind in "biufc" else None
-
-
-def widened(array: np.ndarray) -> np.ndarray:
-    """Narrow or unsigned integers as int64, since they would wrap around in arithmetic."""
-    return array.astype(np.int64) if _is_narrow(array) else array
-
-
-def _widened(value: Any) -> Any:
-    if _library(value) == "polars":
-        if _is_frame(value):
-            return type(value)([_widened(column) for _, column in _columns(value)])
-        return value.cast(int) if value.dtype.is_integer() and _fits(value.to_numpy()) else value
-    if _is_frame(value):
-        for place, (_, column) in enumerate(_columns(value)):
-            value.isetitem(place, _widened(column))
-        return value
-    is_numpy = isinstance(getattr(value, "dtype", None), np.dtype)
-    return value.astype(np.int64) if is_numpy and _is_narrow(np.asarray(value)) else value
-
-
-def _is_narrow(array: np.ndarray) -> bool:
-    return array.dtype.kind in "iu" and array.dtype != np.int64 and _fits(array)
-
-
-def _fits(array: np.ndarray) -> bool:
-    return array.dtype != np.uint64 or array.max(initial=0) < 2**63
-
-
-def _library(value: Any) -> str:
-    packages = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
-    return next((package for package in packages if package in _LIBRARIES), "")
-
-
-def _is_frame(value: Any) -> bool:
-    return is_table(value) and hasattr(type(value), "columns")
-
-
-def _columns(frame: Any) -> Any:
-    is_pandas = _library(frame) == "pandas"
-    return list(frame.items() if is_pandas else zip(frame.columns, frame, strict=True))
-
-
-def _labels(value: Any) -> Any:
-    return value.index if _library(value) == "pandas" and hasattr(value, "iloc") else None
-
-
-def _has_integer_labels(value: Any) -> bool:
-    """Whether the labels are integers other than the positions."""
-    labels = _labels(value)
-    is_integer = labels is not None and labels.dtype.kind in "iu"
-    return is_integer and not np.array_equal(labels, np.arange(len(labels)))
 
 
 def _is_integer(key: Any) -> bool:

@@ -9,9 +9,10 @@ import jax
 from mcmcjax.core.arrays import is_traced
 from mcmcjax.tracing.cache import per_model
 
-# XLA stops at 256 bits, which halves the speed of random numbers, exp and log with AVX-512.
 _CPU_OPTIONS = {
+    # XLA stops at 256 bits, which halves the speed of random numbers, exp and log with AVX-512.
     "xla_cpu_prefer_vector_width": 512,
+    # A library call for a short sum costs more than the sum.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
 

@@ -56,6 +56,8 @@ def marginal_of(f: Any) -> Marginal:
         f = (f or Gaussian)(1)
     if not isinstance(f, ProductTarget):
         return Marginal(f)
+    if not type(f).__module__.startswith("mcmcjax."):  # a user's class may read a changed global
+        return Marginal(f.replace(dimension=1).terms)
     settings, structure = jax.tree.flatten(f.replace(dimension=1))
     return _tabulated(structure, tuple(map(float, settings)))
 

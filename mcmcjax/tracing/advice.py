@@ -40,7 +40,7 @@ _ADVICE_BY_MESSAGE = {
         "calls back to Python, which gives no gradient. Add one with `jax.custom_jvp`, or use a "
         "kernel that needs none, such as mj.RandomWalk()"
     ),
-    r"Labelled|\bFrame\b|datetime64|timedelta64": (
+    r"Labelled|__jax_array__|\bFrame\b|datetime64|timedelta64": (
         "computes with dates, text or a whole data frame. Take numbers from them first, such as "
         '`column.astype("category").cat.codes` for a column of text, '
         "`(dates - dates.min()).dt.days` or `frame.values`"

@@ -10,6 +10,7 @@ from mcmcjax.tracing.jaxprs import call_stack, forms, jax_calls
 from mcmcjax.tracing.program import Program
 
 _ADDS_AN_AXIS = ("rewriting_take", "expand_dims")
+_MAKES_COLUMNS = ("reshape", "slice", "gather", "dynamic_slice", "dot_general")
 _COMBINES = (
     *("add", "sub", "mul", "div", "pow", "rem", "max", "min", "atan2", "select_n", "and", "or"),
     *("eq", "ne", "lt", "le", "gt", "ge", "igamma", "igammac", "regularized_incomplete_beta"),
@@ -98,9 +99,7 @@ def _result(equation: JaxprEqn, inputs: list[_Origin], output: Any) -> _Origin:
         for column, row in ((c, r) for c in columns for r in rows if c.data != r.data):
             raise _Meeting(shape[0], column, row)
     if _is_column(output):
-        is_made = name in ("reshape", "slice", "gather", "dynamic_slice") and not any(
-            _is_column(v) for v in equation.invars[:1]
-        )
+        is_made = name in _MAKES_COLUMNS and not any(_is_column(v) for v in equation.invars[:1])
         return _Origin(is_column=bool(columns) or is_made)
     is_elementwise = all(v.ndim in (0, 2) for v in operands) and name != "transpose"
     if not (wide and is_elementwise) or name == "dot_general":

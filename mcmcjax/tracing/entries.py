@@ -18,7 +18,7 @@ def entries(target: Target) -> Iterator[tuple[str, Any]]:
         if isinstance(value, Table):
             yield from value.columns(name)
         elif not is_traced(value):
-            yield name, value
+            yield name, np.asarray(value)
 
 
 def name_of(target: Target, array: Any) -> str:
@@ -52,7 +52,9 @@ def _find(array: Any, named: Iterator[tuple[str, Any]]) -> str | None:
     array = np.asarray(array)
     for name, entry in named:
         if np.size(entry) == array.size and is_continuous(entry) == is_continuous(array):
-            values = np.asarray(entry).astype(array.dtype).reshape(array.shape)
-            if np.array_equal(values, array, equal_nan=True):
+            # One of the two may have been cast to 32 bits.
+            dtype = min(entry.dtype, array.dtype, key=lambda dtype: dtype.itemsize)
+            values = np.asarray(entry).astype(dtype).reshape(array.shape)
+            if np.array_equal(values, array.astype(dtype), equal_nan=True):
                 return name
     return None
