@@ -204,6 +204,7 @@ def check(value):
         lambda b, d: jax.jit(jnp.subtract)(d["X"][:, :1], d["x"]),
         lambda b, d: jax.lax.scan(lambda c, _: (c, d["y"] * d["x"]), 0, length=2)[1],
         lambda b, d: X.reshape(-1, 1) - b[0] * d["x"],
+        lambda b, d: b[:, None][np.arange(6) % 2] - d["x"],
     ],
 )
 def test_a_column_against_a_vector_is_refused(value):
@@ -227,3 +228,36 @@ def test_a_column_against_a_vector_is_refused(value):
 )
 def test_every_pair_can_be_asked_for(value):
     check(value)
+
+
+GRID = xarray.DataArray([[0.0, 1], [10, 30]], dims=["site", "time"])
+
+
+@pytest.mark.parametrize(
+    ("value", "data"),
+    [
+        (lambda b, d: ((d - b * d.mean("time")) ** 2).sum(), GRID),
+        (
+            lambda b, d: ((d.y * b - d.x) ** 2).sum("time").std(),
+            xarray.Dataset({"y": GRID, "x": GRID.T**2}),
+        ),
+        (lambda b, d: ((d[["y", "small"]] - b).mean() ** 2).sum(), FRAME),
+        (lambda b, d: ((d.y - b).values ** 2).std() + (b * d.y)[1:].std(), FRAME),
+        (lambda b, d: sum((g.y - b).sum() ** 2 for _, g in d.groupby(d.y > 2)), FRAME),
+    ],
+)
+def test_labels_keep_their_meaning_after_arithmetic_with_a_parameter(value, data):
+    assert float(mj.Target(value, data)(jnp.array(0.5))) == pytest.approx(float(value(0.5, data)))
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (lambda b, d: (d.y.sort_index() - b * d.small).sum(), "different labels"),
+        (lambda b, d: (d.y - b)[2020], "labels are not its positions"),
+        (lambda b, d: (d.y - b).diff().sum(), "has no 'diff'"),
+    ],
+)
+def test_labels_are_checked_after_arithmetic_with_a_parameter(value, message):
+    with pytest.raises((ValueError, AttributeError), match=message):
+        mj.Target(value, FRAME)(jnp.array(0.5))

@@ -111,7 +111,7 @@ def test_the_code_of_a_missing_category_is_named(read):
     for codes in pd.factorize(pd.Series(["a", None, "b", "c"]))[0], unseen_last:
         with pytest.raises(ValueError, match=r"data\.g, which holds -1.*missing"):
             check(log_density, {"g": codes})
-    check(log_density, {"g": np.array([-1, 0, 1, 1])})
+    check(log_density, {"g": np.array([-1, 0, 1])})
 
 
 def test_a_missing_category_inside_a_data_frame():

@@ -160,7 +160,7 @@ def test_the_random_walk_needs_no_gradient_and_learns_the_covariance():
     def log_density(x):
         return target(x)
 
-    log_density.defjvp(lambda *_: pytest.fail("It asked for a gradient."))
+    log_density.defjvp(lambda *_: 1 / 0)
     fit = mj.sample(log_density, np.zeros(4), kernel=mj.RandomWalk(), seed=1)
     assert_mean(fit.draws**2, target.variance)
     whitened = np.linalg.solve(target.covariance, np.asarray(fit.kernel.covariance))

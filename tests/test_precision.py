@@ -126,3 +126,16 @@ def test_a_true_boundary_keeps_float32(accelerator):
     fit = mj.sample(lambda x: jnp.log(x) - x, 1, chains=16, seed=1)
     assert fit.draws.dtype == np.float32
     assert_mean(fit.draws, 2)
+
+
+@pytest.mark.parametrize(
+    "value", [lambda n: (n**2).mean() / 1e9, lambda n: (n * 30_000).mean() / 1e9]
+)
+def test_integers_from_jnp_array_do_not_wrap_around(value):
+    counts = np.array([50_000, 60_000, 90_000])
+    narrow = jnp.array(counts)
+    fit = mj.sample(lambda b, n: -((b - value(n)) ** 2) / 2, 0, data=narrow, seed=1)
+    assert_normal(fit.draws, value(counts))
+    with pytest.raises(ValueError, match="int32"):
+        mj.sample(lambda b: -((b - value(narrow)) ** 2) / 2, 0, seed=1)
+    assert_normal(mj.sample(lambda b: -((b - narrow[0] % 7) ** 2) / 2, 0, seed=1).draws, 6)

@@ -12,6 +12,7 @@ import pytest
 from conftest import assert_normal, assert_same, normal, normal_data
 
 import mcmcjax as mj
+from mcmcjax.driver import block
 from mcmcjax.sampling.motion import chains, placement
 
 # Most runs here have a fixed length, too short to be judged.
@@ -152,3 +153,32 @@ def test_kernels_and_their_warm_up_lower_for_accelerators(kernel):
     assert "stablehlo.while" in text
     assert "callback" not in text
     assert "f64" not in text
+
+
+def wide_model(p, x):
+    centre = p["mu"] + 0.1 * p["k"].sum()
+    return -jnp.log1p((x - centre) ** 2).mean() - p["mu"] ** 2
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        mj.Gibbs({"mu": mj.HMC(), "k": mj.Enumerate()}),
+        mj.Tempering(mj.Gibbs({"mu": mj.MALA(), "k": mj.Enumerate()}), rungs=32),
+    ],
+    ids=["enumeration", "tempering"],
+)
+def test_the_memory_budget_counts_rungs_and_enumerated_values(kernel, monkeypatch):
+    budget, used, compile_ = 20_000_000, [], jax.stages.Lowered.compile
+    monkeypatch.setattr(placement, "working_memory", lambda device: budget)
+
+    def measured(*arguments, **keywords):
+        lowered = jax.jit(block.block.__wrapped__, static_argnames="lean")
+        used.append(compile_(lowered.lower(*arguments, **keywords)).memory_analysis())
+        return block.block(*arguments, **keywords)
+
+    monkeypatch.setattr(placement, "block", measured)
+    options = {"constraints": {"k": mj.constraints.integer(0, 40)}, "warmup": 0, "draws": 1}
+    x = np.linspace(-1, 1, 20_000)
+    mj.sample(wide_model, {"mu": 0, "k": [0, 1]}, data=x, kernel=kernel, seed=1, **options)
+    assert 0 < max(each.temp_size_in_bytes for each in used) < budget

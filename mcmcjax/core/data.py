@@ -11,8 +11,8 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
-from mcmcjax.core.arrays import Array, PyTree, is_continuous, rebuild
-from mcmcjax.core.frames import is_table, widened
+from mcmcjax.core.arrays import Array, PyTree, is_continuous, is_traced, rebuild
+from mcmcjax.core.frames import is_table, library_of, widened
 from mcmcjax.core.layout import path_name
 from mcmcjax.core.module import Module, is_static
 from mcmcjax.core.tables import Table, check_alignment
@@ -56,6 +56,20 @@ class _Date:
 
     def opened(self) -> Any:
         return self.value
+
+
+class _Dataset(dict[Any, Any]):
+    """The variables of an xarray `Dataset`, which are attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self[name] if name in self else super().__getattribute__(name)
+
+
+jax.tree_util.register_pytree_with_keys(
+    _Dataset,
+    lambda data: ([(jax.tree_util.DictKey(name), v) for name, v in data.items()], tuple(data)),
+    lambda names, values: _Dataset(zip(names, values, strict=True)),
+)
 
 
 def is_number_list(value: Any) -> bool:
@@ -140,7 +154,8 @@ def _pack_leaf(path: jax.tree_util.KeyPath, value: Any) -> PyTree:
     if is_static(value):
         return _Constant(value)
     if isinstance(value, Mapping):
-        return pack(dict(value), path)
+        packed = pack(dict(value), path)
+        return _Dataset(packed) if library_of(value) else packed
     if is_table(value):
         return Table(value, name)
     if not (hasattr(value, "__array__") or isinstance(value, float | complex | list | range)):
@@ -149,6 +164,11 @@ def _pack_leaf(path: jax.tree_util.KeyPath, value: Any) -> PyTree:
             "and data frames, inside dicts, tuples, lists or registered pytrees."
         )
     array = as_array(value)
+    if array.dtype == np.float16:
+        return array.astype(np.float32)
+    # `jnp.array` makes 32-bit integers, which would wrap around in a float64 run.
+    is_narrow = array.dtype == np.int32 and not is_traced(array)
+    array = np.asarray(array) if is_narrow else array
     if isinstance(array, jax.Array) or is_continuous(array) or array.dtype.kind in "bc":
         return array
     return widened(array) if array.dtype.kind in "iu" else _Labels(array)

@@ -17,6 +17,7 @@ import numpy as np
 from jax.extend.core import set_current_trace, take_current_trace
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 
+from mcmcjax.core.axes import Axes, paired
 from mcmcjax.core.frames import (
     columns_of,
     has_integer_labels,
@@ -101,27 +102,37 @@ class _Origin(types.SimpleNamespace):
 class Column(DynamicJaxprTracer):
     """A JAX array that still knows the column, or the number, that it was made from.
 
-    Arithmetic with a parameter gives one with no `source`, which keeps only the default `ddof`.
+    Arithmetic with a parameter gives one with no `source`, which keeps only its `axes`.
     """
 
-    def __init__(self, array: Any, source: Any, origin: _Origin | None, ddof: int) -> None:
+    def __init__(self, array: Any, source: Any, origin: _Origin | None, axes: Axes | None) -> None:
         super().__init__(array._trace, array.aval, array.val, array._line_info, array.parent)
         # JAX drops a constant once its first tracer is gone.
-        self._array, self._source, self._origin, self._ddof = array, source, origin, ddof
+        self._array, self._source, self._origin, self._axes = array, source, origin, axes
 
     __hash__ = None  # type: ignore[assignment]
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or hasattr(self.aval, name) or self._source is None:
+        if name.startswith("_") or hasattr(self.aval, name):
             return super().__getattr__(name)
-        return _wrap(getattr(self._source, name), self._origin)
+        if self._source is not None:
+            return _wrap(getattr(self._source, name), self._origin)
+        if name in ("values", "to_numpy"):
+            return self._array if name == "values" else lambda: self._array
+        raise AttributeError(
+            f"After arithmetic with a parameter a column is a JAX array, which has no {name!r}. "
+            "Apply that to the data first, or use `jax.numpy`."
+        )
 
     def __getitem__(self, key: Any) -> Any:
         adds_axis = any(part is None for part in (key if type(key) is tuple else [key]))
         if self._source is None or _is_for_jax(key) or adds_axis:
             if has_integer_labels(self._source) and _is_traced_integer(key):
-                raise ValueError(self._label_or_position("an array"))
-            return _with_ddof(self._array[key], self._ddof)
+                raise ValueError(_label_or_position(self._origin.name, "an array"))  # type: ignore[union-attr]
+            if self._source is None and _picks_by_label(self._axes, key):
+                raise ValueError(_label_or_position("a result of arithmetic", "a label"))
+            is_vector = self._axes and self._axes.library != "xarray" and self.ndim == 1
+            return _with_axes(self._array[key], self._axes.unlabelled() if is_vector else None)  # type: ignore[union-attr]
         plain = _unwrap(key)
         is_ambiguous = labels_of(self._source) is not None and _is_integer(plain)
         if is_ambiguous and not self._means_labels(np.asarray(plain)):
@@ -139,7 +150,7 @@ class Column(DynamicJaxprTracer):
             ):
                 np.asarray(next(v for v in inputs if _is_for_jax(v)))  # raises JAX's own error
             arrays = (getattr(value, "_array", value) for value in inputs)
-            return _with_ddof(getattr(jnp, ufunc.__name__)(*arrays, **keywords), self._ddof)
+            return _with_axes(getattr(jnp, ufunc.__name__)(*arrays, **keywords), self._axes)
         return _call(getattr(ufunc, method), self._origin, *inputs, **keywords)
 
     def to_concrete_value(self) -> Any:
@@ -151,8 +162,8 @@ class Column(DynamicJaxprTracer):
             return _wrap(self._source.astype(dtype), self._origin)
         array = self._array.astype(dtype, *arguments, **keywords)
         if self._source is None or library_of(self._source) == "polars":
-            return _with_ddof(array, self._ddof)
-        return Column(array, self._source.astype(array.dtype), self._origin, self._ddof)
+            return _with_axes(array, self._axes)
+        return Column(array, self._source.astype(array.dtype), self._origin, self._axes)
 
     def _means_labels(self, key: np.ndarray) -> bool:
         """Whether integers are labels. If they could be positions too, both must agree."""
@@ -163,14 +174,23 @@ class Column(DynamicJaxprTracer):
             return False
         is_position = ((key >= 0) & (key < len(labels))).all()
         if is_position and (np.asarray(labels)[key] != key).any():
-            raise ValueError(self._label_or_position(str(key) if key.ndim == 0 else "integers"))
+            raise ValueError(_label_or_position(self._origin.name, "integers" if key.ndim else key))  # type: ignore[union-attr]
         return True
 
-    def _label_or_position(self, key: str) -> str:
-        return (
-            f"The log density indexes a pandas column of {self._origin.name} with {key}, but its "  # type: ignore[union-attr]
-            "labels are not its positions. Write `.loc[label]`, or `.values[position]`."
-        )
+
+def _label_or_position(name: str, key: Any) -> str:
+    return (
+        f"The log density indexes a pandas column of {name} with {key}, but its labels are not "
+        "its positions. Write `.loc[label]` on the data, or `.values[position]`."
+    )
+
+
+def _picks_by_label(axes: Axes | None, key: Any) -> bool:
+    labels = axes.labels[0] if axes and axes.library == "pandas" else None
+    if labels is None or labels.dtype.kind not in "iu" or (labels == np.arange(len(labels))).all():
+        return False
+    is_known = isinstance(key, int | np.ndarray | list) and _is_integer(key)
+    return bool(np.isin(key, labels).any()) if is_known else _is_traced_integer(key)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -239,7 +259,9 @@ class Frame(Labelled):
 
     @classmethod
     def tree_unflatten(cls, names: tuple[Any, ...], columns: list[Any]) -> Any:
-        return Rows(names, [_with_ddof(column, 1) for column in columns])
+        return Rows(
+            names, [_with_axes(column, Axes("pandas", (None,), (None,))) for column in columns]
+        )
 
 
 @jax.tree_util.register_pytree_node_class
@@ -288,13 +310,35 @@ def _delegate(name: str) -> Callable[..., Any]:
                 failure = error
         if failure and not is_column:
             raise failure
-        array = self._array if is_column else self.__jax_array__()
-        ddof = self._ddof if is_column else 0
-        keywords = {"ddof": ddof, **keywords} if name in ("std", "var") else keywords
-        arguments = tuple(getattr(value, "_array", value) for value in arguments)
-        return _with_ddof(getattr(array, name)(*arguments, **keywords), ddof)
+        return _in_jax(self, name, list(arguments), keywords)
 
     return method
+
+
+def _in_jax(table: Any, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    """An operator or a reduction that involves a parameter, with the library's meaning."""
+    array, axes = _array_and_axes(table)
+    if name in _METHODS and axes and name not in ("cumsum", "clip"):
+        if name in ("std", "var"):
+            keywords.setdefault("ddof", axes.ddof)
+        axes = axes.reduced(keywords, arguments.pop(0) if arguments else None)
+    elif "matmul" in name:
+        axes = None
+    elif arguments and isinstance(arguments[0], Column | Frame):
+        arguments[0], others = _array_and_axes(arguments[0])
+        if axes and others:
+            (array, arguments[0]), axes = paired([array, arguments[0]], [axes, others])
+            if axes is None:
+                raise ValueError(_misaligned("a column", "one that it meets in the log density"))
+        axes = axes or others
+    arguments = [getattr(value, "_array", value) for value in arguments]
+    return _with_axes(getattr(array, name)(*arguments, **keywords), axes)
+
+
+def _array_and_axes(table: Any) -> tuple[Any, Axes | None]:
+    if isinstance(table, Column):
+        return table._array, table._axes
+    return table.__jax_array__(), Axes.of(table._source)
 
 
 for _name in _OPERATORS:
@@ -331,12 +375,13 @@ def _call(function: Callable[..., Any], origin: Any, *arguments: Any, **keywords
 
 
 def _wrap(value: Any, origin: Any) -> Any:
+    if type(value) is tuple:  # such as the key and the rows of a group
+        return tuple(_wrap(item, origin) for item in value)
     if is_frame(value):
         return Frame(value, origin)
     is_array = is_table(value) or isinstance(value, np.ndarray | np.number | float)
     if is_array and (numbers := numbers_of(value := with_wide_integers(value))) is not None:
-        ddof = int(library_of(value) in ("pandas", "polars"))
-        return Column(_constant(numbers, origin), value, origin, ddof)
+        return Column(_constant(numbers, origin), value, origin, Axes.of(value))
     is_own = bool(library_of(value)) and not hasattr(value, "isoformat")
     is_dtype = hasattr(value, "kind") and hasattr(value, "name") and not is_array
     return Labelled(value, origin) if (is_own and not is_dtype) or callable(value) else value
@@ -360,9 +405,9 @@ def _constant(values: np.ndarray, origin: _Origin) -> jax.Array:
         return jnp.asarray(values) if values.ndim else jnp.asarray(values[None]).reshape(())
 
 
-def _with_ddof(array: Any, ddof: int) -> Any:
-    is_column = ddof and type(array) is DynamicJaxprTracer and array.ndim == 1
-    return Column(array, None, None, ddof) if is_column else array
+def _with_axes(array: Any, axes: Axes | None) -> Any:
+    is_column = axes and type(array) is DynamicJaxprTracer and 0 < array.ndim == len(axes.names)
+    return Column(array, None, None, axes) if is_column else array
 
 
 def _is_integer(key: Any) -> bool:

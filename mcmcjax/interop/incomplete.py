@@ -81,6 +81,6 @@ def _continued_fraction(first: Array, term: Callable[[Array], tuple[Array, Array
         return n + 1, following, change * decay, total + change * decay, bound
 
     inverse = 1 / first
-    start: tuple[Array, ...] = jnp.ones((), first.dtype), inverse, inverse, inverse, abs(inverse)
+    start: tuple[Any, ...] = jnp.ones((), first.dtype), inverse, inverse, inverse, abs(inverse)
     state = jax.lax.while_loop(lambda s: is_open(s).any() & (s[0] < _MOST_TERMS), step, start)
     return jnp.where(is_open(state), jnp.nan, state[3])

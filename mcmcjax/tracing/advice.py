@@ -13,7 +13,8 @@ _ADVICE = {
     ),
     jax.errors.TracerArrayConversionError: (
         "passes a parameter or data to NumPy or SciPy, or indexes a NumPy array with one. Write "
-        "`jax.numpy` for `numpy`, `jax.scipy` for `scipy`, and `jnp.asarray(array)[index]`"
+        "`jax.numpy` for `numpy`, `jax.scipy` for `scipy`, and `jnp.asarray(array)[index]`. "
+        "Take `.values` of a data frame that is not from `data`"
     ),
     jax.errors.TracerIntegerConversionError: (
         "uses an array as a size or a list index. Pass sizes in `data` as Python ints"
@@ -41,8 +42,8 @@ _ADVICE_BY_MESSAGE = {
         "kernel that needs none, such as mj.RandomWalk()"
     ),
     r"Labelled|__jax_array__|\bFrame\b|datetime64|timedelta64": (
-        "computes with dates, text or a whole data frame. Take numbers from them first, such as "
-        '`column.astype("category").cat.codes` for a column of text, '
+        "computes with dates, a column of text or a whole data frame. Take numbers from them "
+        'first, such as `column.astype("category").cat.codes`, '
         "`(dates - dates.min()).dt.days` or `frame.values`"
     ),
     r"missing 1 required positional|takes \d positional arguments? but": (

@@ -99,7 +99,7 @@ def _result(equation: JaxprEqn, inputs: list[_Origin], output: Any) -> _Origin:
         for column, row in ((c, r) for c in columns for r in rows if c.data != r.data):
             raise _Meeting(shape[0], column, row)
     if _is_column(output):
-        is_made = name in _MAKES_COLUMNS and not any(_is_column(v) for v in equation.invars[:1])
+        is_made = name in _MAKES_COLUMNS and operands[0].shape != shape
         return _Origin(is_column=bool(columns) or is_made)
     is_elementwise = all(v.ndim in (0, 2) for v in operands) and name != "transpose"
     if not (wide and is_elementwise) or name == "dot_general":

@@ -22,6 +22,8 @@ def in_full_precision(equation: JaxprEqn) -> JaxprEqn:
     """An equation that does the same. Any but a callback with 64-bit numbers stays as it is."""
     if equation.primitive.name not in CALLBACKS:
         return equation
+    if equation.params.get("vmap_method", "") is None:  # the chains are mapped with `vmap`
+        equation = equation.replace(params=equation.params | {"vmap_method": "sequential"})
     inputs, outputs = forms(equation.invars), forms(equation.outvars)
     if not any(_is_wide(aval.dtype) for aval in inputs + outputs):
         return equation

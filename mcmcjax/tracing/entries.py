@@ -40,7 +40,8 @@ def non_finite(target: Target) -> str:
         for name, leaf in entries(target)
         if is_continuous(leaf) and not np.isfinite(leaf).all()
     ]
-    return f" There is NaN or infinity in {', '.join(found)}." if found else ""
+    remedy = "Drop or mask the rows that the density reads."
+    return f" There is NaN or infinity in {', '.join(found)}. {remedy}" if found else ""
 
 
 def _named(target: Target) -> Iterator[tuple[str, Any]]:

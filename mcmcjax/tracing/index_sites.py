@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 from jax.lax import GatherScatterMode
 
 from mcmcjax.core.arrays import PyTree
@@ -239,9 +239,7 @@ class Interpreter:
         body = functools.partial(
             self._body(settings["body_jaxpr"], models, stack), *arrays[tested:fixed]
         )
-        condition = functools.partial(
-            jax.extend.core.jaxpr_as_fun(settings["cond_jaxpr"]), *arrays[:tested]
-        )
+        condition = functools.partial(jaxpr_as_fun(settings["cond_jaxpr"]), *arrays[:tested])
 
         def step(loop: tuple[Any, Any]) -> tuple[Any, Any]:
             carry, seen = body(*loop[0])

@@ -71,8 +71,9 @@ def outermost(positions: PyTree, batch_axes: int) -> PyTree:
 def _complaint(site: Site, low: int, high: int, program: Program, target: Target) -> str:
     if site.codes is not None:
         codes = program.constants[site.codes]
-        # Elsewhere −1 means the last entry. It is a mistake if that has a code of its own too.
-        if low == -1 and (high == site.length - 1 or (high >= 0 and holds_codes(target, codes))):
+        # Among lags, −1 means the last entry. Among the codes of groups it is a mistake.
+        are_groups = high == site.length - 1 or np.size(codes) > site.length
+        if low == -1 and high >= 0 and (are_groups or holds_codes(target, codes)):
             return (
                 f"The log density indexes with {name_of(target, codes)}, which holds -1, the code "
                 "that pandas gives a missing category. It would pick the last group. Drop those "

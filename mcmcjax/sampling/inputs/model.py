@@ -24,6 +24,7 @@ from mcmcjax.tracing.broadcasts import check_broadcasts
 from mcmcjax.tracing.fingerprint import digest
 from mcmcjax.tracing.indices import check_indices, trial_positions
 from mcmcjax.tracing.jaxprs import equations, variables
+from mcmcjax.tracing.overflow import check_overflow
 from mcmcjax.tracing.program import Program
 from mcmcjax.tracing.target import TracedTarget, describe_kernel
 
@@ -141,6 +142,8 @@ class Model:
         """
         check_broadcasts(self.traced.density, self.target)
         positions = trial_positions(self.target, self.source.position)
+        if self.dtype == FLOAT64:
+            check_overflow(self.traced.density, self.target, positions)
         return check_indices(self.traced.density, self.target, positions)
 
     def digests(self) -> dict[str, str | None]:

@@ -230,8 +230,8 @@ def _explain(model: Model, states: Any, chain: Any, where: str) -> str:
     else:
         cause = f"The log density is {state.log_density:+}".replace("+nan", "NaN")
         remedy = (
-            "Start where the density is positive and finite, and declare each bounded parameter in "
-            "`constraints`."
+            "Check that the data lie in the support of their distribution, start where the density "
+            "is positive and finite, and declare each bounded parameter in `constraints`."
         )
         if model.dtype == FLOAT32 and model.exact:
             (exact,) = log_densities(model.exact, take(states.position, np.array([chain])))

@@ -49,6 +49,8 @@ class Placement:
         # CPU devices and threads all draw on the same memory.
         sharers = len(self._firsts) * (len(devices) if self.on_cpu else 1)
         room = working_memory(devices[0]) // sharers // (model.footprint * model.dtype.itemsize)
+        # XLA gives each of the several evaluations in a composite kernel its own memory.
+        room //= 1 if width == 1 else 4
         own = math.ceil(self.width / len(devices))
         self.spread = Spread(mesh, math.ceil(own / max(room // width, 1)))
         # If even one chain is too wide, it takes its evaluations in turns.
