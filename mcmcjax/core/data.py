@@ -123,12 +123,12 @@ def unpack(data: PyTree) -> PyTree:
     return jax.tree.map(_unpack_leaf, data, is_leaf=lambda v: isinstance(v, _Constant | _Opaque))
 
 
-def staged[T](data: PyTree, compute: Callable[[], T]) -> T:
-    """`compute()`, in a trace of its own if it unpacks tables, whose columns need one."""
+def staged[T](data: PyTree, compute: Callable[[PyTree], T], params: PyTree) -> T:
+    """`compute(params)`, in a trace of its own if it unpacks tables, whose columns need one."""
     if not _tables(data):
-        return compute()
-    jaxpr, result = jax.make_jaxpr(compute, return_shape=True)()
-    return rebuild(result, jax.extend.core.jaxpr_as_fun(jaxpr)())
+        return compute(params)
+    jaxpr, result = jax.make_jaxpr(compute, return_shape=True)(params)
+    return rebuild(result, jax.extend.core.jaxpr_as_fun(jaxpr)(*jax.tree.leaves(params)))
 
 
 _Opaque = Table | _Labels | _Date

@@ -97,7 +97,7 @@ class Kernel(Module):
         """
         return min(3.0 * dimension, 30.0)
 
-    def width(self, target: Density, position: PyTree) -> int:
+    def evaluations_at_once(self, target: Density, position: PyTree) -> int:
         """At how many points one chain evaluates the target at once. It sizes groups of chains."""
         return 1
 

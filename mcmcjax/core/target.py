@@ -85,7 +85,7 @@ class Target(Density):
         if isinstance(function, jax.stages.Wrapped):
             # The function's own `jit` would take the labels off a table, and embed captured arrays.
             function = getattr(function, "__wrapped__", function)
-        return staged(self.data, lambda: _scalar(function(params, *self._data))) + log_jacobian
+        return staged(self.data, lambda p: _scalar(function(p, *self._data)), params) + log_jacobian
 
     @classmethod
     def of(cls, log_density: LogDensity) -> Any:
@@ -93,7 +93,7 @@ class Target(Density):
         return log_density if isinstance(log_density, Density) else cls(log_density)
 
     def apply[T](self, function: Callable[..., T], position: PyTree) -> T:
-        return staged(self.data, lambda: function(self.constrain(position), *self._data))
+        return staged(self.data, lambda p: function(p, *self._data), self.constrain(position))
 
     def blame(self, position: PyTree) -> str:
         """A sentence on which of the model's variables is not finite at a position, if known."""

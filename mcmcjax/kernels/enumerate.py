@@ -30,7 +30,7 @@ class Enumerate(Kernel):
     def memory(self, dimension: int) -> float:
         return 1.0
 
-    def width(self, target: Density, position: PyTree) -> int:
+    def evaluations_at_once(self, target: Density, position: PyTree) -> int:
         _, counts = _ranges(target, position)
         if _is_drawn_whole(counts):
             return int(counts.prod())

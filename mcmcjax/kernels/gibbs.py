@@ -86,9 +86,9 @@ class Gibbs(Kernel):
         share = max(dimension // len(self.blocks), 1)
         return max(2.0, *(min(block.kernel.memory(share), 100.0) for block in self.blocks))
 
-    def width(self, target: Density, position: PyTree) -> int:
+    def evaluations_at_once(self, target: Density, position: PyTree) -> int:
         return max(
-            block.kernel.width(
+            block.kernel.evaluations_at_once(
                 Conditioned(target, position, block.names), block_of(position, block.names)
             )
             for block in self.blocks

@@ -86,9 +86,11 @@ class Tempering(Kernel):
         # Swaps keep the replica at β = 1 changing. Round trips are counted apart.
         return 4.0 + (0.0 if self.kernel is None else self.kernel.memory(dimension))
 
-    def width(self, target: Density, position: PyTree) -> int:
+    def evaluations_at_once(self, target: Density, position: PyTree) -> int:
         tempering = self.completed(position)
-        return len(tempering.ladder) * take(tempering.kernel, 0).width(target, position)
+        return len(tempering.ladder) * take(tempering.kernel, 0).evaluations_at_once(
+            target, position
+        )
 
     def completed(self, position: PyTree) -> Self:
         """The kernel with its defaults for a position, and a copy of `kernel` for each rung."""

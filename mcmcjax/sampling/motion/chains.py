@@ -67,7 +67,7 @@ class Chains(Resumable):
         self.dimension = Layout.of(positions, batch_axes=1).size
 
         self._has_open_indices = model.check()
-        width = kernel.width(model.target, take(positions, 0))
+        width = kernel.evaluations_at_once(model.target, take(positions, 0))
         place = Placement(model, self.count, _repeats(kernel, positions), width, devices)
         self._placement, target = place, model.traced.replace(at_once=place.at_once)
         seed = rng.integers(2**32, size=2, dtype=np.uint32)
