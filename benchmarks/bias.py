@@ -22,13 +22,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from blackjax.adaptation import laps
+from mcmcjax.api.motion.chains import Chains
 
 from benchmarks import catalogue
 from benchmarks.comparison import Measure, compare, contest
 from benchmarks.results import Results, option_parser
 from benchmarks.samplers import OURS, Flat, start_jax
 from benchmarks.worker import Worker
-from mcmcjax.sampling.motion.chains import Chains
 
 LOW_BIAS = 0.01
 GRADIENTS = Measure("gradients", "Gradients a chain", min)

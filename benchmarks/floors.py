@@ -22,7 +22,7 @@ from benchmarks.results import markdown
 from benchmarks.samplers import OURS, start_jax
 from benchmarks.worker import in_fresh_process
 from mcmcjax.core.noise import Noise
-from mcmcjax.driver.compiling import compiled
+from mcmcjax.engine.compiling import compiled
 
 POSTERIORS = "eight_schools", "kidiq", "garch", "gauss_mix", "diamonds", "irt", "tall_logistic"
 

@@ -24,7 +24,7 @@ from scipy.special import expit
 import mcmcjax as mj
 from benchmarks.results import markdown
 from benchmarks.worker import in_fresh_process
-from mcmcjax.sampling import storage
+from mcmcjax.api import storage
 
 warnings.simplefilter("ignore", mj.SamplingWarning)  # fixed lengths here are too short to judge
 

@@ -1,10 +1,14 @@
 """Markov chain Monte Carlo on JAX: give `sample` a log density, get many chains."""
 
 from mcmcjax import constraints, diagnostics, targets
+from mcmcjax.api.fit import Fit
+from mcmcjax.api.problems import Interrupted, Problem, SamplingError, SamplingWarning
+from mcmcjax.api.pure import run, warmup
+from mcmcjax.api.sample import sample
+from mcmcjax.api.storage import load
 from mcmcjax.core.kernel import Info, Kernel, State, accept
 from mcmcjax.core.target import Target
 from mcmcjax.core.version import VERSION as __version__
-from mcmcjax.driver.pure import run, warmup
 from mcmcjax.interop import from_numpyro, from_pymc
 from mcmcjax.kernels.barker import Barker
 from mcmcjax.kernels.conditional import Conditional
@@ -19,10 +23,6 @@ from mcmcjax.kernels.metropolis_hastings import MetropolisHastings
 from mcmcjax.kernels.nuts import NUTS
 from mcmcjax.kernels.random_walk import RandomWalk
 from mcmcjax.kernels.tempering import Tempering
-from mcmcjax.sampling.fit import Fit
-from mcmcjax.sampling.problems import Interrupted, Problem, SamplingError, SamplingWarning
-from mcmcjax.sampling.sample import sample
-from mcmcjax.sampling.storage import load
 from mcmcjax.store import StoreError
 
 # These import much of SciPy, or chex, so they load on first use.

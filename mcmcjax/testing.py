@@ -9,12 +9,12 @@ import chex
 import jax
 import numpy as np
 
+from mcmcjax.api.pure import run, warmup
 from mcmcjax.core.arguments import whole_number
 from mcmcjax.core.arrays import PyTree, take
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.target import Target
-from mcmcjax.driver.pure import run, warmup
 from mcmcjax.targets import Banana
 from mcmcjax.tracing.target import TracedTarget
 

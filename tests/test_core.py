@@ -122,6 +122,8 @@ def test_the_maps_of_a_preconditioner_agree():
     directions = np.linalg.qr(rng.normal(size=(5, 2)))[0]
     low_rank = LowRank(scale, directions, np.array([0.1, 7.0]))
     for covariance in Diagonal(scale), low_rank, Dense(rng.normal(size=(5, 5))):
-        np.testing.assert_allclose(covariance.whiten(covariance.color(x)), x)
-        np.testing.assert_allclose(covariance.pull(g) @ x, g @ covariance.color(x))
-        np.testing.assert_allclose(np.asarray(covariance) @ g, covariance.color(covariance.pull(g)))
+        np.testing.assert_allclose(covariance.inverse(covariance.forward(x)), x)
+        np.testing.assert_allclose(covariance.pull(g) @ x, g @ covariance.forward(x))
+        np.testing.assert_allclose(
+            np.asarray(covariance) @ g, covariance.forward(covariance.pull(g))
+        )

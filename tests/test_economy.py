@@ -7,8 +7,8 @@ import pytest
 from conftest import assert_mean, assert_normal, standard_normal
 
 import mcmcjax as mj
-from mcmcjax.sampling import settings
-from mcmcjax.sampling.stages import goal, warm_up
+from mcmcjax.adaptation import frequency
+from mcmcjax.api import goal, settings
 
 
 def test_near_a_normal_one_gradient_gives_about_one_draw():
@@ -42,7 +42,7 @@ def test_a_heavy_tail_behind_a_normal_core_is_not_missed(is_along_an_axis):
 
 
 def test_the_longer_run_for_a_heavy_tail_stays_within_memory(monkeypatch):
-    monkeypatch.setattr(warm_up, "has_heavy_tail", lambda *_: True)
+    monkeypatch.setattr(frequency, "probe_tails", lambda *_: True)
     roomy = mj.sample(standard_normal, np.zeros(3), seed=1)
     assert roomy.draws.shape[1] >= 600
 

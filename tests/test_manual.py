@@ -37,4 +37,4 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch):
 
 
 def test_the_example_in_the_docstring_of_sample():
-    assert doctest.testmod(importlib.import_module("mcmcjax.sampling.sample")).failed == 0
+    assert doctest.testmod(importlib.import_module("mcmcjax.api.sample")).failed == 0

@@ -1,5 +1,7 @@
 """The adapter protocol. Adapters compose, and the kernel that they leave behind is plain."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -17,9 +19,9 @@ class PerChain(NamedTuple):
 class Adapter(Module):
     """A rule that tunes some fields of a kernel, with the state that it needs. This one tunes none.
 
-    `personalise` and `update` are compiled into the loop over transitions. `begin` and `refit` run
-    between windows, on NumPy arrays in `sample` and traced in `warmup`, so they are written
-    against `namespace`, and keep the structure of the adapter and of the kernel.
+    `for_chain` and `update` are compiled into the loop over transitions. `begin` and `refit` run
+    between windows, on NumPy arrays or traced, so they are written against `namespace`, and keep
+    the structure of the adapter and of the kernel.
     """
 
     def begin(self, kernel: Any, phase: Any) -> tuple[Self, Any]:
@@ -30,7 +32,7 @@ class Adapter(Module):
         """Settings that differ between chains, along a leading axis."""
         return None
 
-    def personalise(self, kernel: Any, own: PyTree) -> Any:
+    def for_chain(self, kernel: Any, own: PyTree) -> Any:
         """The kernel for one chain, given its slice of `per_chain`."""
         return kernel
 
@@ -50,6 +52,10 @@ class Adapter(Module):
         """Whether the last window went so well that more tuning has nothing to gain."""
         return False
 
+    def has_heavy_tail(self) -> Any:
+        """Whether it found a tail that a short run could miss."""
+        return False
+
 
 class Combined(Adapter):
     """Several adapters, applied in order."""
@@ -62,9 +68,9 @@ class Combined(Adapter):
     def per_chain(self) -> PyTree:
         return tuple(part.per_chain() for part in self.parts)
 
-    def personalise(self, kernel: Any, own: PyTree) -> Any:
+    def for_chain(self, kernel: Any, own: PyTree) -> Any:
         for part, settings in zip(self.parts, own, strict=True):
-            kernel = part.personalise(kernel, settings)
+            kernel = part.for_chain(kernel, settings)
         return kernel
 
     def update(self, kernel: Any, infos: Any) -> tuple[Self, Any]:
@@ -74,10 +80,13 @@ class Combined(Adapter):
         return self._each(kernel, lambda part, kernel: part.refit(kernel, window))
 
     def settled(self, tolerance: float) -> Any:
-        return all(part.settled(tolerance) for part in self.parts)
+        return functools.reduce(operator.and_, (part.settled(tolerance) for part in self.parts))
 
     def is_ideal(self) -> Any:
-        return any(part.is_ideal() for part in self.parts)
+        return functools.reduce(operator.or_, (part.is_ideal() for part in self.parts))
+
+    def has_heavy_tail(self) -> Any:
+        return functools.reduce(operator.or_, (part.has_heavy_tail() for part in self.parts))
 
     def _each(self, kernel: Any, rule: Callable[..., tuple[Adapter, Any]]) -> tuple[Self, Any]:
         parts = []

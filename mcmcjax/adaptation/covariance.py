@@ -49,7 +49,7 @@ class Cloud(NamedTuple):
         return type(self)(to_x(self.x), gradient)
 
     def whitened(self, covariance: Preconditioner) -> Self:
-        return self.apply(covariance.whiten, covariance.pull)
+        return self.apply(covariance.inverse, covariance.pull)
 
     def halves(self) -> tuple[Self, Self]:
         """Two clouds of different chains, or of different times if there is one chain."""
@@ -77,8 +77,8 @@ class Covariance(Adapter):
 
         # Taking the new fit as the truth, this is how much stiffer the old one made the target.
         probes = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (32, *old.shape))
-        shrinkage = xp.sqrt((new.whiten(old.color(probes)) ** 2).mean(0))
-        growth = xp.sqrt((old.whiten(new.color(probes)) ** 2).mean(0))
+        shrinkage = xp.sqrt((new.inverse(old.forward(probes)) ** 2).mean(0))
+        growth = xp.sqrt((old.inverse(new.forward(probes)) ** 2).mean(0))
         stiffness = xp.sqrt((shrinkage**2).mean())
         usable = xp.isfinite(stiffness * growth.max()) & (stiffness > 0)
         change = xp.maximum(shrinkage.max(), growth.max())
@@ -109,7 +109,7 @@ def fit(old: Preconditioner, window: Window) -> Preconditioner:
         scale = old.scale * scale
         found, held_out = cloud.whitened(Diagonal(scale)).halves()
         return LowRank(scale, *_low_rank_fit(found, held_out, len(old.stretch), window))
-    return Diagonal(old.color(scale))
+    return Diagonal(old.forward(scale))
 
 
 def principal_directions(vectors: Array, count: int) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mcmcjax.adaptation import adapter_for
 from mcmcjax.adaptation.adapter import Adapter
-from mcmcjax.adaptation.window import Phase, Window
+from mcmcjax.adaptation.window import Window
 from mcmcjax.core.arrays import SMALLEST, Array, PyTree, is_traced, like, namespace, select, take
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.tempered import BroadNormal
@@ -44,20 +44,19 @@ class Ladder(Adapter):
     def per_chain(self) -> PyTree:
         return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), self.rungs.per_chain())
 
-    def personalise(self, kernel: Any, own: PyTree) -> Any:
-        personalise = jax.vmap(type(self.rungs).personalise, axis_size=kernel.rungs)
-        return kernel.replace(kernel=personalise(self.rungs, kernel.kernel, own))
+    def for_chain(self, kernel: Any, own: PyTree) -> Any:
+        for_chain = jax.vmap(type(self.rungs).for_chain, axis_size=kernel.rungs)
+        return kernel.replace(kernel=for_chain(self.rungs, kernel.kernel, own))
 
     def update(self, kernel: Any, infos: Any) -> tuple[Self, Any]:
         by_rung = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), infos.rungs)
         return self._each(kernel, type(self.rungs).update, by_rung)
 
     def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
-        xp, filled = namespace(window), window.weights.max(1)
-        phase = xp.where(window.burning_in, int(Phase.BURN_IN), int(Phase.TUNE))
+        xp, common = namespace(window), (window.filled, window.burning_in, window.draws_per_row)
 
         def refit_rung(adapter: Adapter, own: Any, states: Any, infos: Any) -> tuple[Any, Any]:
-            return adapter.refit(own, Window.of(states, infos, filled, phase, window.draws_per_row))
+            return adapter.refit(own, Window.of(states, infos, *common))
 
         by_rung = jax.tree.map(
             lambda leaf: xp.moveaxis(leaf, 2, 0), (window.states.replicas, window.infos.rungs)
@@ -72,8 +71,8 @@ class Ladder(Adapter):
     def settled(self, tolerance: float) -> Any:
         # Among many rungs, some always change by chance.
         count = len(jax.tree.leaves(self.rungs)[0]) if jax.tree.leaves(self.rungs) else 1
-        share = np.mean([take(self.rungs, rung).settled(tolerance) for rung in range(count)])
-        return self.is_settled > 0 and share >= 0.7
+        each = _each_rung(lambda rung: rung.settled(tolerance), count, self.rungs)
+        return (self.is_settled > 0) & (each.mean() >= 0.7)
 
     def _each(self, kernel: Any, rule: Any, *more: Any, traced: Any = None) -> tuple[Self, Any]:
         old = self.rungs, kernel.kernel
@@ -109,8 +108,9 @@ def _fitted_reference(reference: Any, window: Window) -> tuple[Any, Any]:
     xp, position = namespace(window), window.states.position
     x = 1.0 * Layout.of(position, 2).ravel(position)
     # The median move ignores jumps between modes. Rows that were not filled are left out.
-    lag = max(len(x) // 4, 1)
-    moves = xp.where(window.weights[lag:, :, None] > 0, xp.abs(x[lag:] - x[:-lag]), 0.0)
+    earlier = xp.arange(len(x)) - xp.maximum(window.filled.sum() // 4, 1)
+    counts = window.weights * (earlier >= 0)[:, None] > 0
+    moves = xp.where(counts[..., None], xp.abs(x - x[xp.maximum(earlier, 0)]), 0.0)
     ordered = xp.sort(moves.reshape(-1, x.shape[-1]), axis=0)[::-1]
     within = xp.take_along_axis(ordered, (ordered > 0).sum(0, keepdims=True) // 2, axis=0)[0]
     centre = xp.median(x[0], 0)

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mcmcjax.adaptation.adapter import Adapter, PerChain
-from mcmcjax.adaptation.window import Phase, Window, count_chains, quantile_of_positive
-from mcmcjax.core.arrays import LARGEST, SMALLEST, Array, Scalar, namespace
+from mcmcjax.adaptation.window import Phase, Window, quantile_of_positive
+from mcmcjax.core.arrays import LARGEST, SMALLEST, Array, Scalar, count_chains, namespace
 from mcmcjax.core.kernel import left_support
 
 RANDOM_WALK_ACCEPTANCE = 0.234
@@ -65,21 +65,21 @@ class StepSize(Adapter):
     def per_chain(self) -> Array:
         return self.factors.values
 
-    def personalise(self, kernel: Any, own: Array) -> Any:
+    def for_chain(self, kernel: Any, own: Array) -> Any:
         return kernel.replace(step_size=kernel.step_size * own)
 
     def update(self, kernel: Any, infos: Any) -> tuple[Self, Any]:
         rate, aim = infos.acceptance_rate, _aim(kernel)
         factors = PerChain(robbins_monro(self.factors.values, rate - self.own_aim, self.own_gain))
         trusted = self.trusted.values
-        excess = (trusted * self.telling(infos) * (rate - aim)).sum() / jnp.maximum(
+        excess = (trusted * self.is_informative(infos) * (rate - aim)).sum() / jnp.maximum(
             trusted.sum(), 1
         )
         step_size = robbins_monro(kernel.step_size, excess, self.pooled_gain / self.age**self.decay)
         step_size = jnp.maximum(step_size, jnp.maximum(kernel.step_size / 2, self.least))
         return self.replace(factors=factors, age=self.age + 1), kernel.replace(step_size=step_size)
 
-    def telling(self, infos: Any) -> Any:
+    def is_informative(self, infos: Any) -> Any:
         """For each chain, whether its transition says anything about the step size."""
         return True
 
@@ -100,7 +100,7 @@ class TrajectoryStepSize(StepSize):
     It does not keep a trajectory inside the support, nor carry it up a jump in the density.
     """
 
-    def telling(self, infos: Any) -> Any:
+    def is_informative(self, infos: Any) -> Any:
         return ~left_support(infos.fault) | (infos.n_steps == 1)
 
     def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:

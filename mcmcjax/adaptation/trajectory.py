@@ -54,13 +54,15 @@ class TrajectoryLength(Adapter):
 
     def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
         xp, window = namespace(window), window.of_some_chains()
-        x = kernel.covariance.whiten(window.centred(window.states.x))
+        x = kernel.covariance.inverse(window.centred(window.states.x))
         inliers = window._replace(weights=window.tamed_weights(x))
         direction, variance = _widest_direction(x, inliers)
         slope = _snaper_slope(kernel, inliers, x @ direction, direction)
         log_stretch, optimiser_state = when(
             xp.logical_not(window.burning_in) & ((slope > 0) | (self.log_stretch > 0)),
-            lambda: _ascend(slope, self.log_stretch, self.optimiser_state),
+            lambda: jax.tree.map(
+                xp.asarray, _ascend(slope, self.log_stretch, self.optimiser_state)
+            ),
             (self.log_stretch, self.optimiser_state),
         )
 
@@ -100,7 +102,7 @@ def _snaper_slope(kernel: Any, window: Window, end: Array, direction: Array) -> 
     """d log(criterion)/d log(time), which is 1 for short times and −1 at a quarter period."""
     xp, infos = namespace(window), window.infos
     moved = infos.accepted[..., None]
-    travelled = kernel.covariance.whiten(xp.where(moved, infos.displacement, 0.0)) @ direction
+    travelled = kernel.covariance.inverse(xp.where(moved, infos.displacement, 0.0)) @ direction
     velocity = xp.where(moved, infos.momentum, 0.0) @ direction
     # The criterion is quartic in x, so outliers are weighted down twice.
     squares = end**2 - (end - travelled) ** 2

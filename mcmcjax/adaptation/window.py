@@ -1,12 +1,19 @@
-"""A stretch of the warm-up, as adapters see it."""
+"""A window of the warm-up, as adapters see it."""
 
 import enum
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-import jax
-import numpy as np
-
-from mcmcjax.core.arrays import SMALLEST, Array, PyTree, namespace, take
+from mcmcjax.core.arrays import (
+    LARGEST,
+    SMALLEST,
+    Array,
+    PyTree,
+    Scalar,
+    as_columns,
+    evenly_spaced,
+    namespace,
+)
 from mcmcjax.core.layout import Layout
 
 _CHAINS_FOR_A_FIT = 1024
@@ -26,29 +33,40 @@ class Window(NamedTuple):
 
     states: Any
     infos: Any
+    filled: Array  # which rows hold a transition. They come first
     weights: Array  # 1 where a row is filled and its chain is fit to learn from, else 0
-    burning_in: Any
-    draws_per_row: Any  # about how many independent draws one row of one chain is worth
+    burning_in: Array
+    draws_per_row: Scalar  # about how many independent draws one row of one chain is worth
+    evaluate: Callable[[PyTree], Any] | None = None  # from any positions to their states
 
     @classmethod
-    def of(cls, states: Any, infos: Any, filled: Array, phase: Any, draws_per_row: Any) -> Self:
+    def of(cls, states: Any, infos: Any, filled: Array, burning_in: Array, worth: Scalar) -> Self:
         """The window over the `filled` rows, without the chains that lie far below the rest."""
         xp = namespace(infos, filled)
         weights = filled[:, None] * xp.ones_like(infos.acceptance_rate)
-        if hasattr(states, "log_density"):
-            level = xp.where(weights > 0, states.log_density, 0.0).sum(0) / filled.sum()
-            dimension = Layout.of(states.position, batch_axes=2).size
-            weights = weights * (level >= xp.median(level) - typical_drop(dimension))
-        return cls(states, infos, weights, phase == int(Phase.BURN_IN), draws_per_row)
+        window = cls(states, infos, filled, weights, burning_in, worth)
+        if not hasattr(states, "log_density"):
+            return window
+        level, dimension = window.levels(), Layout.of(states.position, batch_axes=2).size
+        is_typical = level >= xp.median(level) - typical_drop(dimension)
+        return window._replace(weights=weights * is_typical)
+
+    def over_time(self, values: Array) -> Array:
+        """Each chain's mean over the rows, whatever its weight."""
+        return _weighted_mean(values, self.filled.astype(values.dtype), 0)
+
+    def levels(self) -> Array:
+        """Each chain's mean log density."""
+        return namespace(self.states).fmax(self.over_time(self.states.log_density), -LARGEST)
 
     def part(self, states: Any, infos: Any) -> Self:
         """The same transitions, as one part of a composite kernel saw them."""
-        return self._replace(states=states, infos=infos)
+        return self._replace(states=states, infos=infos, evaluate=None)
 
     def of_some_chains(self) -> Self:
         """Enough of the chains to fit a shape to, so that thousands cost no more."""
-        every = np.s_[:, :: -(-self.weights.shape[1] // _CHAINS_FOR_A_FIT)]
-        states, infos, weights = take((self.states, self.infos, self.weights), every)
+        rows = self.states, self.infos, self.weights
+        states, infos, weights = evenly_spaced(rows, _CHAINS_FOR_A_FIT, axis=1)
         return self._replace(states=states, infos=infos, weights=weights)
 
     @property
@@ -90,12 +108,8 @@ def quantile_of_positive(values: Array, share: float) -> Array:
     return xp.maximum(descending[((values > 0).sum() * (1 - share)).astype(int)], SMALLEST)
 
 
-def count_chains(states: PyTree) -> int:
-    return len(jax.tree.leaves(states)[0])
-
-
 def _weighted_mean(values: Array, weights: Array, axis: Any) -> Array:
     xp = namespace(values, weights)
-    weights = weights.reshape(weights.shape + (1,) * (values.ndim - weights.ndim))
+    weights = as_columns(weights, values)
     total = xp.where(weights > 0, values * weights, 0.0).sum(axis)
     return total / xp.maximum(weights.sum(axis), 1.0)

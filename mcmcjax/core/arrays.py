@@ -1,11 +1,11 @@
-"""Helpers for code that runs on NumPy arrays at once, and on JAX arrays under `jit`.
+"""Helpers for code that is written once, and runs on NumPy arrays or under `jit`.
 
-Every eager JAX operation compiles. Work that `sample` does on the host between compiled blocks
-is therefore written against `namespace(...)`, and the pure drivers trace those same lines.
+Every eager JAX operation compiles. So whatever does not depend on the model is written against
+`namespace(...)`, and a small run on a CPU evaluates it in NumPy.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -56,24 +56,46 @@ def take[T](tree: T, index: Any) -> T:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def select[T](condition: Array, if_true: T, if_false: T) -> T:
-    """`where` over two pytrees of one structure."""
+def select[T](condition: Any, if_true: T, if_false: T) -> T:
+    """`where` over two pytrees of one structure. The condition has their leading axes."""
     xp = namespace(condition, if_true, if_false)
-    return jax.tree.map(lambda a, b: xp.where(condition, a, b), if_true, if_false)
+    return jax.tree.map(lambda a, b: xp.where(as_columns(condition, a), a, b), if_true, if_false)
 
 
 def when[T](condition: Any, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` if the condition holds, else `otherwise`, without doing both."""
     if not is_traced(condition):
-        return jax.tree.map(np.asarray, compute()) if condition else otherwise
+        return compute() if condition else otherwise
     return jax.lax.cond(condition, lambda: like(compute(), otherwise), lambda: otherwise)
 
 
-def repeat[T](count: Any, body: Callable[[Any, T], T], value: T) -> T:
-    """`fori_loop`, with no loop around a single pass."""
-    if isinstance(count, int) and count == 1:
-        return body(0, value)
-    return jax.lax.fori_loop(0, count, body, value)
+def count_chains(states: PyTree) -> int:
+    return len(jax.tree.leaves(states)[0])
+
+
+def evenly_spaced[T](tree: T, most: int, axis: int = 0) -> T:
+    """At most `most` entries of each leaf along an axis."""
+    count = jax.tree.leaves(tree)[0].shape[axis]
+    if count <= most:
+        return tree
+    return take(tree, (slice(None),) * axis + (np.arange(most) * count // most,))
+
+
+def accumulate(kind: Literal["maximum", "minimum"], values: Array, axis: int) -> Array:
+    """The running maximum or minimum."""
+    if isinstance(values, np.ndarray):
+        return getattr(np, kind).accumulate(values, axis)
+    return (jax.lax.cummax if kind == "maximum" else jax.lax.cummin)(values, axis % values.ndim)
+
+
+def reduce_by(kind: Literal["add", "maximum"], labels: Array, values: Array, count: int) -> Array:
+    """For each label below `count`, the sum of its rows, or their maximum with zero."""
+    xp = namespace(labels, values)
+    result = xp.zeros((count, *values.shape[1:]), values.dtype)
+    if xp is np:
+        getattr(np, kind).at(result, labels, values)
+        return result
+    return result.at[labels].add(values) if kind == "add" else result.at[labels].max(values)
 
 
 def map_at_most(count: int | None, function: Callable[..., Any], *arguments: PyTree) -> Any:
@@ -89,3 +111,8 @@ def like[T](tree: T, model: T) -> T:
     return jax.tree.map(
         lambda leaf, other: namespace(leaf).asarray(leaf, jnp.result_type(other)), tree, model
     )
+
+
+def as_columns(mask: Array, leaf: Array) -> Array:
+    """A mask over the leading axes of a leaf, shaped to broadcast against it."""
+    return mask[(..., *[None] * (np.ndim(leaf) - mask.ndim))] if np.ndim(mask) else mask

@@ -12,8 +12,8 @@ from mcmcjax.core.constraint import Integer
 from mcmcjax.core.data import as_array, is_number_list
 from mcmcjax.core.kernel import Info, Kernel
 from mcmcjax.core.layout import Layout
-from mcmcjax.core.module import Module
-from mcmcjax.core.noise import Noise
+from mcmcjax.core.module import Module, with_static_functions
+from mcmcjax.core.noise import Noise, seed_of
 from mcmcjax.core.preconditioner import FORMS, Diagonal, Preconditioner, from_covariance
 from mcmcjax.core.target import LogDensity, Target
 
@@ -72,6 +72,9 @@ class EuclideanKernel(Kernel):
     covariance: Any = None
 
     uses_gradient: ClassVar[bool] = True
+    uses_only_normals: ClassVar[bool] = False
+    # With Σ = 0, such a kernel evaluates the chain's own point, and accepts it from any density.
+    can_stand_still: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,7 +92,7 @@ class EuclideanKernel(Kernel):
         """The best step size and acceptance rate on a standard normal."""
         raise NotImplementedError
 
-    def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Info]:
+    def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Any]:
         """One transition of a `completed` kernel."""
         raise NotImplementedError
 
@@ -111,19 +114,43 @@ class EuclideanKernel(Kernel):
         )
 
     def init(self, target: LogDensity, position: PyTree) -> Point:
-        position = jax.tree.map(as_array, position, is_leaf=is_number_list)
+        position = jax.tree.map(as_array, with_static_functions(position), is_leaf=is_number_list)
         layout = continuous_layout(self, target, position)
         x = jnp.asarray(layout.ravel(position))
         return _evaluate(target, layout, x.astype(jnp.result_type(x, 1.0)), self.uses_gradient)
 
     def step(self, key: Array, target: LogDensity, state: Point) -> tuple[Point, Info]:
-        return self._move(Noise.of(key), target, state)
+        return self._move(Noise(seed_of(key)), target, state)
 
-    def advance(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Info]:
-        if type(self).step is not EuclideanKernel.step:  # a subclass with a step of its own
-            return super().advance(noise, target, state)
+    def step_with_noise(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Info]:
+        if type(self).step is not EuclideanKernel.step:
+            return super().step_with_noise(noise, target, state)
         return self._move(noise, target, state)
 
     def _move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Info]:
         kernel = cast_floats(self.completed(state.x.size), state.x.dtype)
         return kernel.move(noise, target, state)
+
+    def normals_per_step(self, states: Point) -> int | None:
+        return states.x.shape[-1] if self.uses_only_normals and not self._is_overridden else None
+
+    def unevaluated(self, target: LogDensity, positions: PyTree) -> Point | None:
+        """States of zero density that one step with Σ = 0 evaluates, if the kernel can do that."""
+        if self._is_overridden or not self.can_stand_still:
+            return None
+        layout = continuous_layout(self, target, positions, batch_axes=1)
+        x = np.asarray(layout.ravel(positions))
+        gradient = np.zeros_like(x) if self.uses_gradient else None
+        return Point(x, np.full(len(x), -np.inf, x.dtype), gradient, layout)
+
+    @property
+    def _is_overridden(self) -> bool:
+        own = type(self)
+        return own.step is not EuclideanKernel.step or own.init is not EuclideanKernel.init
+
+
+def completed(kernel: Kernel, states: Any) -> Kernel:
+    """A kernel that is to run untuned, with any defaults that depend on the states filled in."""
+    if isinstance(kernel, EuclideanKernel) and isinstance(states, Point):
+        return kernel.completed(states.x.shape[-1])
+    return kernel

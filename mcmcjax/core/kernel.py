@@ -1,7 +1,8 @@
 """The kernel protocol, and the accept-or-reject step that every Metropolis kernel ends with."""
 
 import enum
-from typing import Any, NamedTuple, Self
+import inspect
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -33,26 +34,20 @@ class State(NamedTuple):
     log_density: Array
 
 
+def is_divergent(info: Any) -> Array:
+    return info.fault == int(Fault.ENERGY_ERROR)
+
+
 class Info(NamedTuple):
     """What one transition reports. Any pytree with an `acceptance_rate` can take its place."""
 
     acceptance_rate: Array
-    accepted: Any = None
-    fault: Any = None
-    n_steps: Any = None  # density or gradient evaluations, where that is not one
-    energy: Any = None
-    halvings: Any = None
-    tree_depth: Any = None
-    reached_max_treedepth: Any = None
-    displacement: Any = None  # from the chain to its proposal, or to the point that had a fault
-    momentum: Any = None  # whitened, at the proposal
-    blocks: Any = None  # of Gibbs: each block's own info, by name
-    rungs: Any = None  # of Tempering: the infos of all replicas
-    swaps: Any = None  # of Tempering: what happened between the rungs
+    accepted: Array | None = None
+    fault: Array | None = None
+    n_steps: Array | None = None  # density or gradient evaluations, where that is not one
+    displacement: Array | None = None  # from the chain to its proposal
 
-    @property
-    def diverging(self) -> Array:
-        return self.fault == int(Fault.ENERGY_ERROR)
+    diverging = property(is_divergent)  # type: ignore[misc]
 
 
 class Kernel(Module):
@@ -61,6 +56,8 @@ class Kernel(Module):
     A subclass declares its settings as fields and writes `step`. A `step_size` field is tuned
     in the warm-up, towards `target_acceptance` if the kernel has that too.
     """
+
+    couples_chains: ClassVar[bool] = False
 
     def init(self, target: LogDensity, position: PyTree) -> Any:
         """The state of a chain that stands at `position`."""
@@ -82,13 +79,30 @@ class Kernel(Module):
     def share(self, uniform: Array) -> Self:
         """The kernel for one transition, with the random choices that all chains have in common.
 
-        Drivers call this once a transition, outside `vmap`, so that chains stay in lockstep.
+        The engine calls this once a transition, outside `vmap`, so that chains stay in lockstep.
         """
         return self
 
-    def advance(self, noise: Noise, target: LogDensity, state: Any) -> tuple[Any, Any]:
-        """`step`, as the drivers call it. A kernel that needs no key can save making one."""
+    def step_with_noise(self, noise: Noise, target: LogDensity, state: Any) -> tuple[Any, Any]:
+        """`step`, as the engine calls it. A kernel that needs no key can save making one."""
         return self.step(noise.key(), target, state)
+
+    def init_with_noise(self, noise: Noise, target: LogDensity, position: PyTree) -> Any:
+        """`init`, with a `key=` if it takes one."""
+        takes_key = "key" in inspect.signature(self.init).parameters
+        return self.init(target, position, **({"key": noise.key()} if takes_key else {}))
+
+    def normals_per_step(self, states: Any) -> int | None:
+        """If a step uses only `noise.normals`, their count, so that they can be drawn in advance."""
+        return None
+
+    def static_evaluations(self) -> int | None:
+        """The evaluations in a transition, if their count is known when it is compiled."""
+        return None
+
+    def with_static_loops(self, static: bool = True) -> Self:
+        """The kernel for an accelerator, where a loop of unknown length waits for the host."""
+        return self
 
     def memory(self, dimension: int) -> float:
         """Roughly how many tuned transitions a chain takes to forget where it was.
@@ -100,6 +114,15 @@ class Kernel(Module):
     def evaluations_at_once(self, target: Density, position: PyTree) -> int:
         """At how many points one chain evaluates the target at once. It sizes groups of chains."""
         return 1
+
+
+class Population(Kernel):
+    """A transition of all chains at once, in which each may use the others.
+
+    `init` is still of one chain. `step` takes and returns states with a leading axis of chains.
+    """
+
+    couples_chains = True
 
 
 def check_kernel(kernel: Any) -> None:
@@ -162,7 +185,7 @@ def statistics(state: Any, info: Any) -> dict[str, Any]:
     if hasattr(state, "log_density"):
         stats["lp"] = state.log_density
     if "fault" in stats:
-        stats["diverging"] = stats["fault"] == int(Fault.ENERGY_ERROR)
+        stats["diverging"] = is_divergent(info)
     for name, block in (fields.get("blocks") or {}).items():
         stats[f"acceptance_rate.{name}"] = block.acceptance_rate
     return stats

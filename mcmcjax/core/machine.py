@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import psutil
 import threadpoolctl
+from jax.experimental import multihost_utils
 
 from mcmcjax.core.arguments import whole_number
 
@@ -140,3 +141,15 @@ def _text(path: Path) -> str:
         return os.fsdecode(path.read_bytes())
     except OSError:
         return ""
+
+
+def fetch[T](tree: T) -> T:
+    """The tree on the host. Where several processes hold parts of it, all must call this."""
+
+    def whole(leaf: Any) -> Any:
+        is_here = (
+            not isinstance(leaf, jax.Array) or leaf.is_fully_addressable or leaf.is_fully_replicated
+        )
+        return leaf if is_here else multihost_utils.process_allgather(leaf, tiled=True)
+
+    return jax.device_get(jax.tree.map(whole, tree) if jax.process_count() > 1 else tree)

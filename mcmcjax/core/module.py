@@ -1,12 +1,10 @@
-"""The base class of targets, kernels and adapters: an immutable pytree with named fields."""
+"""The base class of targets, kernels and adapters: an Equinox module that plain `jit` accepts."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Any, Self, dataclass_transform
+from typing import Any, Self
 
+import equinox as eqx
 import jax
-
-type StaticFields = tuple[tuple[str, Any], ...]
 
 
 def is_static(leaf: Any) -> bool:
@@ -14,52 +12,80 @@ def is_static(leaf: Any) -> bool:
     return isinstance(leaf, int | str | bytes) or callable(leaf)
 
 
-@dataclass_transform(frozen_default=True, eq_default=False)
-class Module:
-    """Subclasses are frozen dataclasses and pytrees, with no decorator.
+class Module(eqx.Module):
+    """Floats and arrays are leaves, so a new value never recompiles.
 
-    Floats and arrays are leaves, so a new value never recompiles. A field that holds a Python
-    int, bool, string or function is static. An int given for a `float` field becomes a float.
+    Python ints, bools, strings and functions are static, at any depth of a field. An int given for
+    a `float` field becomes a float.
     """
 
-    def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(frozen=True, eq=False)(cls)
-        jax.tree_util.register_pytree_with_keys(cls, cls._flatten_with_keys, cls._unflatten)
-
     def __post_init__(self) -> None:
-        for field in self._fields():
-            value = getattr(self, field.name)
+        """A subclass checks and converts its arguments here."""
+
+    def __check_init__(self) -> None:
+        values = vars(self)
+        for field in dataclasses.fields(self):
+            value = values[field.name]
             if type(value) is int and "float" in str(field.type):
-                self._set(field.name, float(value))
+                values[field.name] = float(value)
+            elif not field.metadata.get("static"):
+                values[field.name] = _Partitioned.of(value)
+
+    def __getattribute__(self, name: str, /) -> Any:
+        value = object.__getattribute__(self, name)
+        return value.combined() if type(value) is _Partitioned else value
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
-        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
-
-    @classmethod
-    def _fields(cls) -> tuple[dataclasses.Field[Any], ...]:
-        return dataclasses.fields(cls)  # type: ignore[arg-type]
+        return dataclasses.replace(self, **changes)
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
 
-    def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], StaticFields]:
-        values = vars(self)
-        names = [field.name for field in self._fields()]
-        # Decided once and inherited by copies, because JAX also puts ints where leaves belong.
-        if "_static" not in values:
-            values["_static"] = {
-                name: values[name]
-                for name in names
-                if any(map(is_static, jax.tree.leaves(values[name])))
-            }
-        static = values["_static"]
-        children = [(jax.tree_util.GetAttrKey(n), values[n]) for n in names if n not in static]
-        return children, tuple(static.items())
+    def __repr__(self) -> str:
+        return eqx.tree_pformat(self, short_arrays=False)
+
+    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
+
+
+@jax.tree_util.register_pytree_node_class
+class _Partitioned:
+    """A field whose static leaves are part of the tree's structure."""
+
+    def __init__(self, static: tuple[Any, ...], dynamic: list[Any]) -> None:
+        self._static, self._dynamic = static, dynamic
 
     @classmethod
-    def _unflatten(cls, static_fields: StaticFields, children: Iterable[Any]) -> Self:
-        module, static = object.__new__(cls), dict(static_fields)
-        names = (field.name for field in cls._fields() if field.name not in static)
-        vars(module).update(zip(names, children, strict=True), **static, _static=static)
-        return module
+    def of(cls, value: Any) -> Any:
+        leaves, structure = jax.tree.flatten(value)
+        if not any(map(is_static, leaves)):
+            return value
+        static = tuple(leaf if is_static(leaf) else None for leaf in leaves)
+        return cls((structure, static), [leaf for leaf in leaves if not is_static(leaf)])
+
+    def combined(self) -> Any:
+        (structure, static), dynamic = self._static, iter(self._dynamic)
+        return structure.unflatten(next(dynamic) if leaf is None else leaf for leaf in static)
+
+    def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
+        return self._dynamic, self._static
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], dynamic: list[Any]) -> Self:
+        return cls(static, list(dynamic))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Function:
+    """A function among the parameters, such as the activation of an Equinox network."""
+
+    function: Any
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.function(*arguments, **keywords)
+
+
+def with_static_functions[T](tree: T) -> T:
+    """The tree with its functions as part of its structure, so that no leaf is one."""
+    return jax.tree.map(lambda leaf: _Function(leaf) if callable(leaf) else leaf, tree)

@@ -17,7 +17,6 @@ from jax import lax
 
 from mcmcjax.core.arrays import Array
 
-EXTRA_NORMALS = 2
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
@@ -44,7 +43,8 @@ def threefry(seed: Array, high: Array, low: Array) -> tuple[Array, Array]:
 def box_muller(high: Array, low: Array) -> Array:
     """Two independent normals from two random words, as the parts of one complex number.
 
-    They have the resolution of float32 and reach out to 6.6. As one number they leave one loop.
+    They have the resolution of float32 and reach out to 6.6. XLA computes a complex number in one
+    loop, where two real results would each repeat the hash.
     """
     uniform = ((high >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31
     radius = jnp.sqrt(-2 * jnp.log(uniform))
@@ -88,11 +88,12 @@ class Noise(NamedTuple):
     seed: Array
     transition: Any = np.uint32(0)
     chain: Any = np.uint32(0)
-    drawn: Any = None  # d + EXTRA_NORMALS standard normals from the host, for `normals` to use
+    drawn: tuple[Array, Array] | None = None  # the result of `draw`, if that was called in advance
 
     @classmethod
-    def of(cls, key: Array) -> Self:
-        return cls(seed_of(key))
+    def of(cls, key: Array | None, chain: int = 0) -> Self:
+        """With None, a fixed seed."""
+        return cls(np.zeros(2, np.uint32) if key is None else seed_of(key), chain=np.uint32(chain))
 
     def key(self) -> Array:
         """A JAX key, for kernels that draw their own numbers."""
@@ -109,12 +110,15 @@ class Noise(NamedTuple):
 
     def normals(self, like: Array) -> tuple[Array, Array]:
         """Standard normals shaped like a vector, and the log of a uniform for the accept test."""
+        z, pair = (v.astype(like.dtype) for v in self.drawn or self.draw(like.size))
         # Half the squared length of two normals is exponential, which saves a second hash.
-        if self.drawn is not None:
-            return self.drawn[:-2], -(self.drawn[-2] ** 2 + self.drawn[-1] ** 2) / 2
-        pairs = _normal_pairs(self.seed, self.transition, self._counters((like.size + 3) // 2))
-        z = jnp.concatenate([pairs[1:].real, pairs[1:].imag])[: like.size].astype(like.dtype)
-        return z, -(pairs[0].real ** 2 + pairs[0].imag ** 2).astype(like.dtype) / 2
+        return z, -(pair[0] ** 2 + pair[1] ** 2) / 2
+
+    def draw(self, size: int) -> tuple[Array, Array]:
+        """`size` standard normals, and two more."""
+        pairs = _normal_pairs(self.seed, self.transition, self._counters((size + 3) // 2))
+        z = jnp.concatenate([pairs[1:].real, pairs[1:].imag])[:size]
+        return z, jnp.stack([pairs[0].real, pairs[0].imag])
 
     def _counters(self, count: int) -> Array:
         return self.chain * np.uint32(count) + lax.iota(np.uint32, count)

@@ -13,7 +13,8 @@ FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 
 def platform() -> str:
     """The kind of device that runs the chains: "cpu", "gpu" or "tpu"."""
-    return jax.default_backend()
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return getattr(chosen, "platform", chosen) or jax.default_backend()
 
 
 def full_matmul_precision() -> AbstractContextManager[Any]:

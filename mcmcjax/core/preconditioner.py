@@ -8,13 +8,13 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from mcmcjax.core.arrays import Array, PyTree, is_traced, namespace
+from mcmcjax.core.arrays import Array, PyTree, Scalar, is_traced, namespace
 from mcmcjax.core.data import as_array, is_number_list
 from mcmcjax.core.layout import Layout
-from mcmcjax.core.module import Module
+from mcmcjax.core.transform import Transform
 
 
-class Preconditioner(Module):
+class Preconditioner(Transform):
     """The map x = Lz from a space where the target is roughly a standard normal."""
 
     @classmethod
@@ -27,21 +27,13 @@ class Preconditioner(Module):
         """The shape of the vectors that it maps; empty if any will do."""
         raise NotImplementedError
 
-    def color(self, z: Array) -> Array:
-        """Lz: a whitened move as a move of the position."""
-        raise NotImplementedError
-
-    def whiten(self, x: Array) -> Array:
-        """L⁻¹x: a move of the position as a whitened move."""
-        raise NotImplementedError
-
     def pull(self, gradient: Array) -> Array:
         """Lᵀg: a gradient in the whitened space."""
         raise NotImplementedError
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         """Σ as a matrix, for `np.asarray(kernel.covariance)`."""
-        rows = np.asarray(self.color(np.eye(max(self.shape, default=1))), dtype)
+        rows = np.asarray(self.forward(np.eye(max(self.shape, default=1))), dtype)
         return rows.T @ rows
 
 
@@ -58,14 +50,18 @@ class Diagonal(Preconditioner):
     def shape(self) -> tuple[int, ...]:
         return np.shape(self.scale)
 
-    def color(self, z: Array) -> Array:
+    def forward(self, z: Array) -> Array:
         return z * self.scale
 
-    def whiten(self, x: Array) -> Array:
+    def inverse(self, x: Array) -> Array:
         return x / self.scale
 
     def pull(self, gradient: Array) -> Array:
         return gradient * self.scale
+
+    def log_jacobian(self, z: Array) -> Scalar:
+        xp = namespace(self)
+        return xp.log(xp.broadcast_to(self.scale, z.shape[-1:])).sum()
 
 
 class LowRank(Preconditioner):
@@ -86,14 +82,18 @@ class LowRank(Preconditioner):
     def shape(self) -> tuple[int, ...]:
         return self.scale.shape
 
-    def color(self, z: Array) -> Array:
+    def forward(self, z: Array) -> Array:
         return self._stretched(z, self.stretch) * self.scale
 
-    def whiten(self, x: Array) -> Array:
+    def inverse(self, x: Array) -> Array:
         return self._stretched(x / self.scale, 1 / self.stretch)
 
     def pull(self, gradient: Array) -> Array:
         return self._stretched(gradient * self.scale, self.stretch)
+
+    def log_jacobian(self, z: Array) -> Scalar:
+        xp = namespace(self)
+        return xp.log(self.scale).sum() + xp.log(self.stretch).sum()
 
     def _stretched(self, v: Array, stretch: Array) -> Array:
         return v + (v @ self.directions * (stretch - 1)) @ self.directions.T
@@ -112,10 +112,10 @@ class Dense(Preconditioner):
     def shape(self) -> tuple[int, ...]:
         return self.factor.shape[-1:]
 
-    def color(self, z: Array) -> Array:
+    def forward(self, z: Array) -> Array:
         return z @ self.factor.T
 
-    def whiten(self, x: Array) -> Array:
+    def inverse(self, x: Array) -> Array:
         xp = namespace(self, x)
         # Rows of equal length keep the inverse accurate whatever the parameters' units.
         scale = xp.abs(self.factor).max(-1)
@@ -123,6 +123,9 @@ class Dense(Preconditioner):
 
     def pull(self, gradient: Array) -> Array:
         return gradient @ self.factor
+
+    def log_jacobian(self, z: Array) -> Scalar:
+        return namespace(self).linalg.slogdet(self.factor)[1]
 
 
 FORMS: dict[str, type[Preconditioner]] = {"diagonal": Diagonal, "low_rank": LowRank, "dense": Dense}

@@ -11,7 +11,7 @@ from mcmcjax.core.arrays import Array, PyTree, Scalar, is_traced, rebuild
 from mcmcjax.core.constraint import Constraint, Integer, Real
 from mcmcjax.core.data import as_array, is_number_list, pack, staged, unpack
 from mcmcjax.core.layout import covers, path_name
-from mcmcjax.core.module import Module
+from mcmcjax.core.module import Module, with_static_functions
 
 type LogDensity = Callable[[PyTree], Any]
 type Parameter = tuple[str, Constraint, Any]
@@ -54,7 +54,7 @@ class Density(Module):
 
     def unconstrain(self, params: PyTree) -> PyTree:
         """The unconstrained position of some parameters. Leading axes are a batch."""
-        params = jax.tree.map(as_array, params, is_leaf=is_number_list)
+        params = jax.tree.map(as_array, with_static_functions(params), is_leaf=is_number_list)
         return rebuild(params, (_unconstrain(*parameter) for parameter in self.parameters(params)))
 
 

@@ -1,56 +1,66 @@
-"""The classical estimators, for arrays whose last two axes are (chain, draw)."""
+"""The classical estimators, for NumPy or traced arrays whose last two axes are (chain, draw)."""
 
 import functools
 import statistics
 from collections.abc import Iterator
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+
+from mcmcjax.core.arrays import Array, accumulate, namespace
 
 _DIRECT_LAGS = (16, 32, 64)
 
 
-def split(series: np.ndarray) -> np.ndarray:
+def split(series: Array) -> Array:
     """Each chain as two, without its middle draw if the length is odd."""
+    xp = namespace(series)
     *batch, chains, draws = series.shape
     if draws % 2:
-        series = np.delete(series, draws // 2, axis=-1)
+        series = xp.delete(series, draws // 2, axis=-1)
     return series.reshape(*batch, 2 * chains, draws // 2)
 
 
-def rhat(series: np.ndarray) -> np.ndarray:
+def rhat(series: Array) -> Array:
     """The potential scale reduction of Gelman and Rubin."""
+    xp = namespace(series)
     means, variances = _means_and_variances(series)
-    return np.sqrt(means.var(-1, ddof=1) / variances.mean(-1) + 1 - 1 / series.shape[-1])
+    return xp.sqrt(means.var(-1, ddof=1) / variances.mean(-1) + 1 - 1 / series.shape[-1])
 
 
-def _means_and_variances(series: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _means_and_variances(series: Array) -> tuple[Array, Array]:
+    xp = namespace(series)
     means = series.mean(-1)
     centred = series - means[..., None]
-    return means, np.vecdot(centred, centred) / max(series.shape[-1] - 1, 1)
+    return means, xp.vecdot(centred, centred) / max(series.shape[-1] - 1, 1)
 
 
-def nested_rhat(series: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def nested_rhat(series: Array, labels: np.ndarray) -> Array:
     """√(1 + variance between superchains / variance within them), for labels 0, 1, 2, ..."""
+    xp = namespace(series)
     sizes = np.bincount(labels)
     average = (labels[:, None] == np.arange(len(sizes))) / sizes
     chain_means, variances = _means_and_variances(series)
     means = chain_means @ average
-    spread = (chain_means - means[..., labels]) ** 2 @ average * sizes / np.maximum(sizes - 1, 1)
-    return np.sqrt(1 + means.var(-1, ddof=1) / (spread + variances @ average).mean(-1))
+    spread = (chain_means - means[..., labels]) ** 2 @ average * sizes / xp.maximum(sizes - 1, 1)
+    return xp.sqrt(1 + means.var(-1, ddof=1) / (spread + variances @ average).mean(-1))
 
 
-def autocovariance(series: np.ndarray) -> np.ndarray:
+def autocovariance(series: Array) -> Array:
     """The autocovariance at each lag, averaged over chains."""
+    xp = namespace(series)
     draws = series.shape[-1]
     length = min(n << ((2 * draws - 1) // n).bit_length() for n in (1, 3, 5, 9))
-    spectrum = np.fft.rfft(series - series.mean(-1, keepdims=True), length)
+    spectrum = xp.fft.rfft(series - series.mean(-1, keepdims=True), length)
     power = (spectrum.real**2 + spectrum.imag**2).mean(-2)
-    return np.fft.irfft(power, length)[..., :draws] / draws
+    return xp.fft.irfft(power, length)[..., :draws] / draws
 
 
-def ess(series: np.ndarray) -> np.ndarray:
+def ess(series: Array) -> Array:
     """The effective sample size, by Geyer's initial monotone sequence."""
+    xp = namespace(series)
     chains, draws = series.shape[-2:]
     means = series.mean(-1)
     between = means.var(-1, ddof=1, keepdims=True)
@@ -58,28 +68,28 @@ def ess(series: np.ndarray) -> np.ndarray:
         within = covariance[..., :1]
         total = within + between
         rho = 1 - (within * draws / (draws - 1) - covariance) / total
-        rho[..., 0] = 1
+        rho = xp.where(xp.arange(rho.shape[-1]) == 0, 1.0, rho)
         count = max(min(draws - 1, rho.shape[-1]) // 2, 1)
         even = rho[..., : 2 * count : 2]
         pairs = even + rho[..., 1 : 2 * count : 2]
-        kept = np.logical_and.accumulate(pairs > 0, axis=-1)
-        if not kept[..., -1].any():
+        kept = accumulate("minimum", pairs, -1) > 0
+        if xp is np and not kept[..., -1].any():
             break
-    kept[..., -1] = False
+    kept &= xp.arange(count) < count - 1
     # Adding the next even lag steadies the estimate for antithetic chains.
     next_even, next_pair = (
-        np.take_along_axis(v, kept.sum(-1, keepdims=True), -1)[..., 0] for v in (even, pairs)
+        xp.take_along_axis(v, kept.sum(-1, keepdims=True), -1)[..., 0] for v in (even, pairs)
     )
-    time = 2 * (np.minimum.accumulate(pairs, axis=-1) * kept).sum(-1) - 1
-    time += np.where(next_pair >= 0, next_even, np.maximum(next_even, 0))
+    time = 2 * (accumulate("minimum", pairs, -1) * kept).sum(-1) - 1
+    time += xp.where(next_pair >= 0, next_even, xp.maximum(next_even, 0))
     size = chains * draws
-    return np.where(total[..., 0] > 0, size / np.maximum(time, 1 / np.log10(size)), np.nan)
+    return xp.where(total[..., 0] > 0, size / xp.maximum(time, 1 / np.log10(size)), np.nan)
 
 
-def _ever_more_lags(series: np.ndarray, means: np.ndarray) -> Iterator[np.ndarray]:
+def _ever_more_lags(series: Array, means: Array) -> Iterator[Array]:
     """The autocovariance at the first lags, and at last at all. Most chains need only a few."""
     *batch, chains, draws = series.shape
-    if draws > _DIRECT_LAGS[0]:
+    if isinstance(series, np.ndarray) and draws > _DIRECT_LAGS[0]:
         # With zeros between the chains, one product of long vectors serves them all.
         gap = min(_DIRECT_LAGS[-1], draws)
         padded = np.zeros((*batch, chains + 1, draws + gap))
@@ -94,15 +104,21 @@ def _ever_more_lags(series: np.ndarray, means: np.ndarray) -> Iterator[np.ndarra
     yield autocovariance(series)
 
 
-def ess_between_chains(series: np.ndarray) -> np.ndarray:
+def ess_between_chains(series: Array) -> Array:
     """The effective sample size from the spread of the chains' means, for many short chains."""
     spread = series.mean(-1).var(-1, ddof=1)
     return series.shape[-2] * series.var((-2, -1), ddof=1) / spread
 
 
-def normal_scores(ordered: np.ndarray) -> np.ndarray:
+def normal_scores(ordered: Array) -> Array:
     """The normal score of each entry of some sorted rows. Ties share their mean rank."""
     size = ordered.shape[-1]
+    if isinstance(ordered, jax.Array):
+        below, up_to = (
+            jax.vmap(functools.partial(jnp.searchsorted, side=side))(ordered, ordered)
+            for side in ("left", "right")
+        )
+        return jax.scipy.special.ndtri(((below + up_to + 1) / 2 - 3 / 8) / (size + 1 / 4))
     is_new = np.ones(ordered.shape, bool)
     is_new[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
     first = np.flatnonzero(is_new)

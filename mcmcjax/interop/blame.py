@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mcmcjax.api.describe import listing
 from mcmcjax.core.arrays import is_continuous
 from mcmcjax.interop.evaluation import compiled
-from mcmcjax.sampling.describe import listing
 
 type Named = dict[str, Any]
 

@@ -14,6 +14,7 @@ from numpyro import handlers
 from numpyro.distributions import biject_to
 
 from mcmcjax import constraints
+from mcmcjax.api.describe import listing
 from mcmcjax.core.arrays import Array
 from mcmcjax.core.data import as_array
 from mcmcjax.interop.evaluation import compiled
@@ -21,7 +22,6 @@ from mcmcjax.interop.imported import ImportedTarget, Joint, Values, unconstraine
 from mcmcjax.interop.numpyro_arguments import Arguments
 from mcmcjax.interop.numpyro_sites import Site, Sites, is_latent, is_observed, naming, survey
 from mcmcjax.interop.start import with_possible_start
-from mcmcjax.sampling.describe import listing
 from mcmcjax.tracing.advice import explaining
 
 _MEDIAN_OF, _MEDIANS = 31, 10

@@ -23,13 +23,16 @@ class Barker(EuclideanKernel):
     def memory(self, dimension: int) -> float:
         return 5 * dimension ** (1 / 3)
 
+    def static_evaluations(self) -> int:
+        return 1
+
     def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Info]:
         uniforms = noise.uniforms(2 * state.x.size + 1, state.x.dtype).astype(state.x.dtype)
         for_length, for_sign = uniforms[:-1].reshape(2, -1)
         length = self.step_size * 2**0.5 * jax.lax.erf_inv(for_length)
         slope = self.covariance.pull(state.gradient)
         jump = jnp.where(for_sign < jax.nn.sigmoid(length * slope), length, -length)
-        displacement = self.covariance.color(jump)
+        displacement = self.covariance.forward(jump)
         proposal = state.moved_to(target, state.x + displacement)
 
         log_there = jax.nn.log_sigmoid(jump * slope)

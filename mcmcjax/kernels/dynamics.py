@@ -1,17 +1,58 @@
 """Hamiltonian dynamics in the whitened space, shared by the kernels that follow trajectories."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mcmcjax.core.arrays import Array, Scalar, repeat
+from mcmcjax.core.arrays import Array, Scalar, select
 from mcmcjax.core.euclidean import Point
-from mcmcjax.core.kernel import Fault, Info, fault_of, metropolis
+from mcmcjax.core.kernel import Fault, fault_of, is_divergent, metropolis
 from mcmcjax.core.preconditioner import Preconditioner
 from mcmcjax.core.target import LogDensity
 
 DIVERGENT_ENERGY_ERROR = 1000.0
+
+
+class HMCInfo(NamedTuple):
+    """What a trajectory reports."""
+
+    acceptance_rate: Array
+    accepted: Array
+    fault: Array
+    energy: Array
+    displacement: Array
+    momentum: Array  # whitened, at the proposal
+    n_steps: Array | None = None
+    halvings: Array | None = None
+
+    diverging = property(is_divergent)  # type: ignore[misc]
+
+
+class Steps(NamedTuple):
+    """How many steps to take. With a `bound`, the loop makes that many passes whatever `count`."""
+
+    count: Any = 1
+    bound: int | None = None
+
+    def repeat[T](self, target: LogDensity, body: Callable[[Any, T], T], value: T) -> T:
+        passes = self.bound or self.count
+        if not isinstance(passes, int):
+            return jax.lax.fori_loop(0, passes, body, value)
+
+        def one_pass(step: Any, value: T) -> T:
+            moved = body(step, value)
+            return moved if isinstance(self.count, int) else select(step < self.count, moved, value)
+
+        if passes == 1:
+            return body(0, value)
+        unroll = min(getattr(target, "unroll", 1), passes)
+        return jax.lax.fori_loop(0, passes, one_pass, value, unroll=unroll)
+
+
+_ONE_STEP = Steps()
 
 
 class Particle(NamedTuple):
@@ -47,34 +88,42 @@ def kicks_and_drifts(
     kick: Scalar,
     drift: Scalar,
     particle: Particle,
-    steps: Any,
+    steps: Steps,
 ) -> Particle:
     """Kick, drift, kick, `steps` times. Shears of any size are reversible and preserve volume."""
 
     def drift_and_kick(step: Any, before: Particle) -> Particle:
-        x = before.point.x + covariance.color(drift * before.momentum)
+        x = before.point.x + covariance.forward(drift * before.momentum)
         moved = Particle.at(before.point.moved_to(target, x), before.momentum, covariance)
         # The next step's first kick is given along with this one's last.
-        return moved.kicked(jnp.where(step < steps - 1, 2 * kick, kick))
+        return moved.kicked(jnp.where(step < steps.count - 1, 2 * kick, kick))
 
-    return repeat(steps, drift_and_kick, particle.kicked(kick))
+    return steps.repeat(target, drift_and_kick, particle.kicked(kick))
 
 
 def leapfrog(
-    target: LogDensity, covariance: Preconditioner, size: Scalar, particle: Particle, steps: Any = 1
+    target: LogDensity,
+    covariance: Preconditioner,
+    size: Scalar,
+    particle: Particle,
+    steps: Steps = _ONE_STEP,
 ) -> Particle:
     """Half a kick, a drift, half a kick: of second order."""
     return kicks_and_drifts(target, covariance, size / 2, size, particle, steps)
 
 
 def fourth_order(
-    target: LogDensity, covariance: Preconditioner, size: Scalar, particle: Particle, steps: Any = 1
+    target: LogDensity,
+    covariance: Preconditioner,
+    size: Scalar,
+    particle: Particle,
+    steps: Steps = _ONE_STEP,
 ) -> Particle:
     """Three leapfrog steps, the middle one backwards, so that errors cancel (Yoshida 1990)."""
     outer = 1 / (2 - 2 ** (1 / 3))
     shares = jnp.array([outer, 1 - 2 * outer, outer], particle.momentum.dtype)
-    return repeat(
-        3 * steps, lambda i, p: leapfrog(target, covariance, size * shares[i % 3], p), particle
+    return Steps(3 * steps.count, steps.bound and 3 * steps.bound).repeat(
+        target, lambda i, p: leapfrog(target, covariance, size * shares[i % 3], p), particle
     )
 
 
@@ -101,12 +150,14 @@ def trajectory_fault(start: Particle, end: Particle) -> Array:
 
 def conclude(
     log_uniform: Array, start: Particle, end: Particle, allowed: Array | bool = True
-) -> tuple[Point, Info]:
+) -> tuple[Point, HMCInfo]:
     """Accept the end of a trajectory with probability min(1, exp(−ΔH)), if it is allowed at all."""
     error = energy_error(start, end)
     log_ratio = jnp.where(allowed, -error, -jnp.inf)
     state, info = metropolis(log_uniform, log_ratio, end.point, start.point)
-    return state, info._replace(
+    return state, HMCInfo(
+        info.acceptance_rate,
+        info.accepted,  # type: ignore[arg-type]
         fault=trajectory_fault(start, end),
         energy=start.energy + jnp.where(info.accepted, error, 0.0),
         displacement=end.point.x - start.point.x,

@@ -1,6 +1,7 @@
 """Gibbs sampling: each block of parameters has a kernel of its own."""
 
 import functools
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
@@ -15,7 +16,7 @@ from mcmcjax.core.arrays import Array, PyTree, like
 from mcmcjax.core.conditioned import Conditioned, Names, block_of, with_block
 from mcmcjax.core.data import is_number_list
 from mcmcjax.core.euclidean import EuclideanKernel
-from mcmcjax.core.kernel import Fault, Info, Kernel, State, check_kernel, evaluations
+from mcmcjax.core.kernel import Fault, Kernel, State, check_kernel, evaluations, is_divergent
 from mcmcjax.core.layout import covers, named_leaves
 from mcmcjax.core.module import Module
 from mcmcjax.core.noise import Noise, seed_of
@@ -47,6 +48,18 @@ class GibbsState(NamedTuple):
     position: PyTree
     log_density: Array
     blocks: dict[str, Any]
+
+
+class GibbsInfo(NamedTuple):
+    """The sweep as a whole, and each block's own info by name."""
+
+    acceptance_rate: Array
+    accepted: Array
+    fault: Array
+    n_steps: Array
+    blocks: dict[str, Any]
+
+    diverging = property(is_divergent)  # type: ignore[misc]
 
 
 class Gibbs(Kernel):
@@ -81,6 +94,9 @@ class Gibbs(Kernel):
         pairs = zip(self.blocks, kernels, strict=True)
         return self.replace(blocks=tuple(block.replace(kernel=kernel) for block, kernel in pairs))
 
+    def with_static_loops(self, static: bool = True) -> Self:
+        return self.with_kernels(block.kernel.with_static_loops(static) for block in self.blocks)
+
     def memory(self, dimension: int) -> float:
         # Blocks that depend on each other take a few sweeps, however good their kernels are.
         share = max(dimension // len(self.blocks), 1)
@@ -94,12 +110,15 @@ class Gibbs(Kernel):
             for block in self.blocks
         )
 
-    def init(self, target: LogDensity, position: PyTree) -> GibbsState:
+    def init(self, target: LogDensity, position: PyTree, key: Array | None = None) -> GibbsState:
         position = jax.tree.map(jnp.asarray, position, is_leaf=is_number_list)
         states = {}
-        for block in self.blocks:
+        for index, block in enumerate(self.blocks):
             conditioned = Conditioned(Target.of(target), position, block.names)
-            state = block.kernel.init(conditioned, block_of(position, block.names))
+            noise = Noise.of(key, index)
+            state = block.kernel.init_with_noise(
+                noise, conditioned, block_of(position, block.names)
+            )
             position, states[block.label] = with_block(position, block.names, state.position), state
         self._check_coverage(position)
         return GibbsState(position, 1.0 * jnp.asarray(target(position)), states)
@@ -114,7 +133,9 @@ class Gibbs(Kernel):
         word = (uniform * 2**24).astype(np.uint32)
         return kernel.replace(permutation=self._shuffle(Noise(jnp.stack([word, word]))))
 
-    def step(self, key: Array, target: LogDensity, state: GibbsState) -> tuple[GibbsState, Info]:
+    def step(
+        self, key: Array, target: LogDensity, state: GibbsState
+    ) -> tuple[GibbsState, GibbsInfo]:
         seed, count = seed_of(key), len(self.blocks)
         updates = [
             functools.partial(_update, block, Noise(seed, np.uint32(index)), Target.of(target))
@@ -172,7 +193,7 @@ def _update(
     if keeps_the_density:
         replace = own._replace if isinstance(own, State) else own.replace
         own = replace(log_density=like(state.log_density, own.log_density))
-    own, info = block.kernel.advance(noise, conditioned, own)
+    own, info = block.kernel.step_with_noise(noise, conditioned, own)
 
     position = with_block(state.position, block.names, own.position)
     log_density = own.log_density if keeps_the_density else target(position)
@@ -180,7 +201,7 @@ def _update(
     return like(moved, state), {**infos, block.label: info}
 
 
-def _overall(infos: dict[str, Any]) -> Info:
+def _overall(infos: dict[str, Any]) -> GibbsInfo:
     """The mean acceptance, the gravest fault and the total work of the blocks."""
 
     def each(field: str, default: Any) -> jax.Array:
@@ -189,7 +210,7 @@ def _overall(infos: dict[str, Any]) -> Info:
 
     # A block with a gradient takes a fresh one after the others have moved.
     work = (evaluations(i) + (getattr(i, "momentum", None) is not None) for i in infos.values())
-    return Info(
+    return GibbsInfo(
         acceptance_rate=each("acceptance_rate", 1.0).mean(),
         accepted=each("accepted", True).all(),
         fault=each("fault", np.int8(Fault.NONE)).max(),
@@ -209,9 +230,9 @@ class _Blockwise(Adapter):
     def per_chain(self) -> PyTree:
         return tuple(part.per_chain() for part in self.parts)
 
-    def personalise(self, kernel: Any, own: PyTree) -> Any:
+    def for_chain(self, kernel: Any, own: PyTree) -> Any:
         each = zip(self.parts, kernel.blocks, own, strict=True)
-        return kernel.with_kernels(part.personalise(block.kernel, o) for part, block, o in each)
+        return kernel.with_kernels(part.for_chain(block.kernel, o) for part, block, o in each)
 
     def update(self, kernel: Any, infos: Any) -> tuple[Self, Any]:
         return self._each(kernel, lambda part, b: part.update(b.kernel, infos.blocks[b.label]))
@@ -224,7 +245,7 @@ class _Blockwise(Adapter):
         return self._each(kernel, refit_block)
 
     def settled(self, tolerance: float) -> Any:
-        return all(part.settled(tolerance) for part in self.parts)
+        return functools.reduce(operator.and_, (part.settled(tolerance) for part in self.parts))
 
     def _each(self, kernel: Gibbs, rule: Any) -> tuple[Self, Any]:
         parts, kernels = zip(*map(rule, self.parts, kernel.blocks), strict=True)

@@ -10,11 +10,10 @@ from mcmcjax.adaptation.adapter import Combined
 from mcmcjax.adaptation.step_size import TrajectoryStepSize
 from mcmcjax.core.arrays import Array, select
 from mcmcjax.core.euclidean import Point
-from mcmcjax.core.kernel import Info
 from mcmcjax.core.lockstep import any_chain
 from mcmcjax.core.noise import Noise
 from mcmcjax.core.target import LogDensity
-from mcmcjax.kernels.dynamics import INTEGRATORS, Particle, conclude, energy_error
+from mcmcjax.kernels.dynamics import INTEGRATORS, HMCInfo, Particle, conclude, energy_error
 from mcmcjax.kernels.hmc import HMC, hmc_adapter
 
 _HALVINGS_AT_A_WALL = 5
@@ -58,6 +57,13 @@ class HalvingHMC(HMC):
 
     tolerance: float = 2.0
     max_halvings: ClassVar[int] = 14
+    can_stand_still = False
+
+    def static_evaluations(self) -> None:
+        return None
+
+    def with_static_loops(self, static: bool = True) -> Self:
+        return self
 
     def share(self, uniform: Array) -> Self:
         if self.trajectory_length is None:
@@ -67,7 +73,7 @@ class HalvingHMC(HMC):
         )
         return HMC.share(stretched, uniform)
 
-    def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Info]:
+    def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, HMCInfo]:
         num_steps = self.share(noise.shared_uniform()).num_steps
         integrate, gradients = INTEGRATORS[self.order]
         momentum, log_uniform = noise.normals(like=state.x)
@@ -128,7 +134,7 @@ def _turned(particle: Particle) -> Particle:
 class _UnhalvedStepSize(TrajectoryStepSize):
     """Halving keeps the acceptance high at any step size, so it counts as a rejection here."""
 
-    def update(self, kernel: Any, infos: Info) -> tuple[Any, Any]:
+    def update(self, kernel: Any, infos: HMCInfo) -> tuple[Any, Any]:
         rate = infos.acceptance_rate * (infos.halvings == 0)
         return super().update(kernel, infos._replace(acceptance_rate=rate))
 

@@ -12,10 +12,9 @@ from mcmcjax.adaptation.trajectory import MAX_STEPS, QUARTER_PERIOD, TrajectoryL
 from mcmcjax.core.arguments import check_between, whole_number
 from mcmcjax.core.arrays import Array, is_traced
 from mcmcjax.core.euclidean import EuclideanKernel, Point
-from mcmcjax.core.kernel import Info
 from mcmcjax.core.noise import Noise
 from mcmcjax.core.target import LogDensity
-from mcmcjax.kernels.dynamics import INTEGRATORS, Particle, conclude
+from mcmcjax.kernels.dynamics import INTEGRATORS, HMCInfo, Particle, Steps, conclude
 
 DEFAULT_JITTER = 0.25
 
@@ -39,6 +38,9 @@ class HMC(EuclideanKernel):
     jitter: float | Any = None
     max_steps: Any = None
     order: int = 2
+    static_steps: int | None = None  # the passes of the loop, set by `with_static_loops`
+
+    uses_only_normals = can_stand_still = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,6 +55,11 @@ class HMC(EuclideanKernel):
             if (count := getattr(self, name)) is not None and not is_traced(count):
                 self._set(name, whole_number(name, count, minimum=1))
 
+    def replace(self, **changes: Any) -> Self:
+        # The count of static steps holds only for the settings that it was made from.
+        is_stale = not changes.keys().isdisjoint(("step_size", "trajectory_length", "jitter"))
+        return super().replace(**({"static_steps": None} if is_stale else {}) | changes)
+
     def optimum(self, dimension: int) -> tuple[float, float]:
         if self.order == 4:
             return min(1.3 * dimension**-0.125, 1.2), 0.796
@@ -62,6 +69,8 @@ class HMC(EuclideanKernel):
         return 1.0
 
     def completed(self, dimension: int) -> Self:
+        if self.static_steps:
+            return self
         kernel = super().completed(dimension)
         if self.num_steps is not None:
             return kernel
@@ -77,21 +86,41 @@ class HMC(EuclideanKernel):
         mean = self.trajectory_length / self.step_size
         width = jnp.maximum(1.0, 2 * mean * (0.0 if self.jitter is None else self.jitter))
         count = jnp.floor(mean + 0.5 + width * (uniform - 0.5))
-        count = jnp.clip(count, 1, self.max_steps).astype(jnp.int32)
-        return self.replace(num_steps=count, trajectory_length=None)
+        count = jnp.clip(count, 1, self.static_steps or self.max_steps).astype(jnp.int32)
+        return self.replace(num_steps=count, trajectory_length=None, static_steps=self.static_steps)
+
+    def static_evaluations(self) -> int | None:
+        steps = self.static_steps or self.num_steps
+        return steps * INTEGRATORS[self.order][1] if isinstance(steps, int) else None
+
+    def with_static_loops(self, static: bool = True) -> Self:
+        settings = self.step_size, self.trajectory_length, self.jitter
+        if not static:
+            return self.replace(static_steps=None) if self.static_steps else self
+        if self.num_steps is not None or any(v is None or is_traced(v) for v in settings):
+            return self
+        steps = self.most_steps(*map(float, settings))
+        return self.replace(static_steps=min(steps, self.max_steps or steps))
+
+    def most_steps(self, step_size: float, length: float, jitter: float) -> int:
+        """The most steps that `share` can choose."""
+        mean = length / step_size
+        return max(math.floor(mean + 0.5 + max(0.5, mean * jitter)), 1)
 
     def integrate(self, target: LogDensity, particle: Particle) -> Particle:
         """The end of the trajectory."""
         integrator, _ = INTEGRATORS[self.order]
-        return integrator(target, self.covariance, self.step_size, particle, self.num_steps)
+        steps = Steps(self.num_steps, self.static_steps)
+        return integrator(target, self.covariance, self.step_size, particle, steps)
 
-    def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Info]:
+    def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, HMCInfo]:
         kernel = self.share(noise.shared_uniform())
         gradients = INTEGRATORS[self.order][1]
         momentum, log_uniform = noise.normals(like=state.x)
         start = Particle.at(state, momentum, self.covariance)
         state, info = conclude(log_uniform, start, kernel.integrate(target, start))
-        return state, info._replace(n_steps=jnp.asarray(gradients * kernel.num_steps, jnp.int32))
+        n_steps = gradients * (kernel.static_steps or kernel.num_steps)
+        return state, info._replace(n_steps=jnp.asarray(n_steps, jnp.int32))
 
 
 @adapter_for.register(HMC)
@@ -105,4 +134,4 @@ def hmc_adapter(
     if kernel.trajectory_length is None:
         length = TrajectoryLength.start(states.x.shape[-1], kernel.jitter is None)
         adapter = Combined((*adapter.parts, length))
-    return adapter, completed.replace(max_steps=kernel.max_steps or MAX_STEPS)
+    return adapter, completed.replace(max_steps=kernel.max_steps or MAX_STEPS, static_steps=None)

@@ -28,6 +28,8 @@ class _Student(RandomWalk):
     mean: Any = None
     walking: float | Any = 0.0
 
+    uses_only_normals = can_stand_still = False
+
     def completed(self, dimension: int) -> Self:
         mean = np.zeros(dimension) if self.mean is None else self.mean
         return super().completed(dimension).replace(mean=mean)
@@ -44,8 +46,8 @@ class _Student(RandomWalk):
 
         walks = self.walking > 0
         origin, jump = jnp.where(walks, state.x, self.mean), jnp.where(walks, self.step_size * z, t)
-        proposal = state.moved_to(target, origin + self.covariance.color(jump))
-        log_hastings = log_proposal(self.covariance.whiten(state.x - self.mean)) - log_proposal(t)
+        proposal = state.moved_to(target, origin + self.covariance.forward(jump))
+        log_hastings = log_proposal(self.covariance.inverse(state.x - self.mean)) - log_proposal(t)
         log_ratio = proposal.log_density - state.log_density + jnp.where(walks, 0, log_hastings)
         moved, info = metropolis(log_uniform, log_ratio, proposal, state)
         return moved, info._replace(displacement=proposal.x - state.x)
@@ -97,8 +99,8 @@ class _Location(Adapter):
 class _Fitted(Combined):
     """Tunes the fitted proposal inside an `Independence`."""
 
-    def personalise(self, kernel: Any, own: PyTree) -> Any:
-        return kernel.replace(fitted=super().personalise(kernel.fitted, own))
+    def for_chain(self, kernel: Any, own: PyTree) -> Any:
+        return kernel.replace(fitted=super().for_chain(kernel.fitted, own))
 
     def _each(self, kernel: Any, rule: Any) -> tuple[Self, Any]:
         adapter, fitted = super()._each(kernel.fitted, rule)

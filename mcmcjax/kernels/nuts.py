@@ -12,11 +12,25 @@ from mcmcjax.adaptation.step_size import TrajectoryStepSize
 from mcmcjax.core.arguments import whole_number
 from mcmcjax.core.arrays import Array, select
 from mcmcjax.core.euclidean import EuclideanKernel, Point
-from mcmcjax.core.kernel import Fault, Info
+from mcmcjax.core.kernel import Fault, is_divergent
 from mcmcjax.core.lockstep import any_chain
 from mcmcjax.core.noise import Noise
 from mcmcjax.core.target import LogDensity
 from mcmcjax.kernels.dynamics import Particle, energy_error, leapfrog, trajectory_fault
+
+
+class NUTSInfo(NamedTuple):
+    """What a tree reports."""
+
+    acceptance_rate: Array
+    fault: Array
+    n_steps: Array
+    energy: Array
+    tree_depth: Array
+    reached_max_treedepth: Array
+    displacement: Array  # from the draw to the last point, where any fault was
+
+    diverging = property(is_divergent)  # type: ignore[misc]
 
 
 class _Piece(NamedTuple):
@@ -59,7 +73,7 @@ class NUTS(EuclideanKernel):
     def memory(self, dimension: int) -> float:
         return 1.0
 
-    def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Info]:
+    def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, NUTSInfo]:
         own = Noise.of(noise.key())
         start = Particle.at(state, own.normals(like=state.x)[0], self.covariance)
         zero = jnp.zeros_like(state.log_density)
@@ -88,7 +102,7 @@ class NUTS(EuclideanKernel):
             double,
             (np.uint32(0), walk, _Piece(state, zero, zero, start.momentum), start, start),
         )
-        return tree.draw, Info(
+        return tree.draw, NUTSInfo(
             acceptance_rate=walk.acceptance_sum / walk.n_steps,
             fault=walk.fault,
             n_steps=walk.n_steps,

@@ -14,6 +14,7 @@ class RandomWalk(EuclideanKernel):
     """
 
     uses_gradient = False
+    uses_only_normals = can_stand_still = True
 
     def optimum(self, dimension: int) -> tuple[float, float]:
         # Within 0.015 of the exact optimum at every d, from 0.44 at d = 1.
@@ -22,9 +23,12 @@ class RandomWalk(EuclideanKernel):
     def memory(self, dimension: int) -> float:
         return 3.0 * dimension
 
+    def static_evaluations(self) -> int:
+        return 1
+
     def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Info]:
         z, log_uniform = noise.normals(like=state.x)
-        displacement = self.step_size * self.covariance.color(z)
+        displacement = self.step_size * self.covariance.forward(z)
         proposal = state.moved_to(target, state.x + displacement)
         log_ratio = proposal.log_density - state.log_density
         state, info = metropolis(log_uniform, log_ratio, proposal, state)

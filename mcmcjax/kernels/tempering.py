@@ -20,7 +20,7 @@ from mcmcjax.core.arrays import (
     take,
 )
 from mcmcjax.core.data import is_number_list
-from mcmcjax.core.kernel import Info, Kernel, check_kernel, evaluations
+from mcmcjax.core.kernel import Kernel, check_kernel, evaluations, is_divergent
 from mcmcjax.core.layout import Layout, covers, named_leaves
 from mcmcjax.core.noise import Noise, seed_of
 from mcmcjax.core.target import Density, LogDensity, Target
@@ -51,6 +51,20 @@ class Swaps(NamedTuple):
     log_up: Array  # half the log ratio of the colder to the hotter density, at the hotter replica
     log_down: Array  # half the log of the inverse ratio, at the colder replica
     round_trip: Array  # whether a replica from the reference has just reached the target
+
+
+class TemperingInfo(NamedTuple):
+    """The transition at β = 1, then the infos of all rungs, and what happened between them."""
+
+    acceptance_rate: Array
+    n_steps: Array
+    rungs: Any
+    swaps: Swaps
+    accepted: Array | None
+    fault: Array | None
+    blocks: dict[str, Any] | None
+
+    diverging = property(is_divergent)  # type: ignore[misc]
 
 
 class Tempering(Kernel):
@@ -116,13 +130,15 @@ class Tempering(Kernel):
             return kernel_for(position, HMC(target_acceptance=AUTOMATIC_ACCEPTANCE, max_steps=5))
         return _with_hot_moves(self.kernel, position)
 
-    def init(self, target: LogDensity, position: PyTree) -> TemperingState:
+    def init(
+        self, target: LogDensity, position: PyTree, key: Array | None = None
+    ) -> TemperingState:
         position = jax.tree.map(jnp.asarray, position, is_leaf=is_number_list)
         if self.kernel is None:
             position = declared(Target.of(target), position)
         tempering = self.completed(position)
         rungs = len(tempering.ladder)
-        replica = take(tempering.kernel, 0).init(target, position)
+        replica = take(tempering.kernel, 0).init_with_noise(Noise.of(key), target, position)
         log_target = 1.0 * jnp.asarray(target(replica.position))
         replicas, log_targets = jax.tree.map(
             lambda leaf: jnp.broadcast_to(leaf, (rungs, *leaf.shape)), (replica, log_target)
@@ -138,7 +154,7 @@ class Tempering(Kernel):
 
     def step(
         self, key: Array, target: LogDensity, state: TemperingState
-    ) -> tuple[TemperingState, Info]:
+    ) -> tuple[TemperingState, TemperingInfo]:
         tempering = cast_floats(self.completed(state.position), state.log_density.dtype)
         density, seed, rungs = Target.of(target), seed_of(key), len(tempering.ladder)
         source, swaps = tempering._swap(Noise(seed, np.uint32(rungs)), density, state)
@@ -146,7 +162,7 @@ class Tempering(Kernel):
         def explore(rung: Array, kernel: Kernel, beta: Array, replica: Any) -> tuple[Any, ...]:
             tempered = Tempered(density, tempering.reference, beta, rungs)
             resumed = kernel.resume(tempered, replica.position, replica)
-            moved, info = kernel.advance(Noise(seed, rung), tempered, resumed)
+            moved, info = kernel.step_with_noise(Noise(seed, rung), tempered, resumed)
             return moved, info, density(moved.position)
 
         replicas, infos, log_targets = map_at_most(
@@ -162,7 +178,7 @@ class Tempering(Kernel):
         moved = TemperingState(
             position, log_targets[0], replicas, log_targets, from_reference, ~state.parity
         )
-        return like(moved, state), Info(
+        return like(moved, state), TemperingInfo(
             acceptance_rate=cold.acceptance_rate,
             **{field: getattr(cold, field, None) for field in ("accepted", "fault", "blocks")},
             n_steps=jnp.int32(rungs * (jnp.max(evaluations(infos)) + 2)),

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from mcmcjax.api.fit import Fit
 from mcmcjax.core.layout import Layout
 from mcmcjax.plot.canvas import Path, new_grid, save
-from mcmcjax.sampling.fit import Fit
 
 _MOST_QUANTITIES = 6
 _MOST_POINTS = 400  # along the axis of draws

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from mcmcjax.api.fit import Fit
+from mcmcjax.api.pure import run
+from mcmcjax.api.settings import checked_seed
 from mcmcjax.core.arguments import whole_number
 from mcmcjax.core.arrays import PyTree
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.noise import seed_of
 from mcmcjax.core.precision import working_precision
-from mcmcjax.driver.pure import run
-from mcmcjax.sampling.fit import Fit
-from mcmcjax.sampling.settings import checked_seed
 from mcmcjax.scaling import theory
 from mcmcjax.scaling.ensemble import LEAST_CHAINS, Ensemble, seed_words
 from mcmcjax.scaling.measurement import EFFICIENCIES

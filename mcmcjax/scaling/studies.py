@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from mcmcjax.api.progress import is_watched
 from mcmcjax.core.arguments import whole_number
 from mcmcjax.core.kernel import Kernel
-from mcmcjax.sampling.progress import is_watched
 from mcmcjax.scaling.curves import Curve, enough_steps
 from mcmcjax.scaling.ensemble import LEAST_CHAINS
 from mcmcjax.scaling.experiment import Experiment, check_size, checked_effort, entropy, limit_on

@@ -165,7 +165,7 @@ def _advance(
         shared = kernel.replace(step_size=step_size).share(noise.shared_uniform())
 
         def move(chain: Array, state: Any, origin: Array | None) -> tuple[Any, Totals]:
-            moved, info = shared.advance(noise._replace(chain=chain), target, state)
+            moved, info = shared.step_with_noise(noise._replace(chain=chain), target, state)
             x = layout.ravel(moved.position)
             # On a CPU, a product with ones is quicker than a sum.
             jump = (x - layout.ravel(state.position)) ** 2 @ jnp.ones_like(x)

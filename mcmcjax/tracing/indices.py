@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from mcmcjax.core.arrays import PyTree, is_continuous, rebuild, take
+from mcmcjax.core.arrays import PyTree, is_continuous, namespace, rebuild, take
 from mcmcjax.core.constraint import Integer
 from mcmcjax.core.target import Target
 from mcmcjax.tracing.cache import per_model
@@ -25,7 +25,7 @@ def check_indices(program: Program, target: Target, positions: PyTree) -> bool:
 
     Returns whether other positions might give another answer.
     """
-    if not any(map(is_indexing, equations(program.code.jaxpr))):
+    if not has_indices(program):
         return False
     count = len(jax.tree.leaves(positions)[0])
     points = take(positions, np.arange(_POINTS) * count // _POINTS)
@@ -39,6 +39,10 @@ def check_indices(program: Program, target: Target, positions: PyTree) -> bool:
             raise ValueError(complaint)
         is_open |= bool(complaint) or site.moves
     return is_open
+
+
+def has_indices(program: Program) -> bool:
+    return any(map(is_indexing, equations(program.code.jaxpr)))
 
 
 def trial_positions(target: Target, position: PyTree) -> PyTree:
@@ -64,8 +68,9 @@ def outermost(positions: PyTree, batch_axes: int) -> PyTree:
         lambda u: u.reshape(math.prod(u.shape[:batch_axes]), *u.shape[batch_axes:]), positions
     )
     leaves = sorted((u for u in jax.tree.leaves(flat) if u.size), key=is_continuous)
-    rows = [find(u) // u[0].size for u in leaves for find in (np.argmin, np.argmax)]
-    return take(flat, np.resize(rows, _POINTS))
+    xp = namespace(flat)
+    rows = [find(u) // u[0].size for u in leaves[:_POINTS] for find in (xp.argmin, xp.argmax)]
+    return take(flat, xp.resize(xp.stack(rows), _POINTS))
 
 
 def _complaint(site: Site, low: int, high: int, program: Program, target: Target) -> str:

@@ -14,7 +14,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 
 from mcmcjax.core.arrays import PyTree, is_traced, rebuild
 from mcmcjax.core.module import Module
@@ -65,6 +65,12 @@ class Program(Module):
     def each(self, argument: PyTree) -> PyTree:
         """The results for a batch along the leading axis, compiled."""
         return _each(self, argument)
+
+    @property
+    def size(self) -> int:
+        """How many numbers it computes from its arguments, as a bound on its memory."""
+        jaxpr = self.code.jaxpr
+        return _footprint(jaxpr, set(jaxpr.invars[len(self.constants) :]))
 
     @property
     def constants(self) -> tuple[Any, ...]:
@@ -170,3 +176,17 @@ def _as_array(value: Any) -> Any:
 
 def _private(value: Any) -> Any:
     return np.array(value) if isinstance(value, np.ndarray) else value
+
+
+def _footprint(jaxpr: Jaxpr, dependent: set[Any] | None) -> int:
+    """The total size of the values that depend on some variables, or with None of all values."""
+    total = 0
+    for equation in jaxpr.eqns:
+        if dependent is not None:
+            if dependent.isdisjoint(variables(equation.invars)):
+                continue
+            dependent.update(equation.outvars)
+        inner = sum(_footprint(j, None) for j in jaxprs_in_params(equation.params))
+        own = sum(getattr(v.aval, "size", 0) for v in equation.outvars)
+        total += max(own, inner * equation.params.get("length", 1))
+    return total

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 from mcmcjax.core.arrays import Array, PyTree, is_continuous, is_traced, rebuild
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.module import Module
+from mcmcjax.core.noise import Noise
 from mcmcjax.core.target import Density, Parameter, Target
 from mcmcjax.tracing.cache import note
 from mcmcjax.tracing.program import Program
 
+_CHAINS_OF_A_POPULATION = 8
 _OWN_PACKAGES = ("mcmcjax.core.", "mcmcjax.kernels.")
 
 
@@ -33,6 +35,8 @@ class TracedTarget(Density):
     gradient: the program of the value and the gradient, if custom rules give the latter.
     source: the target, or only its constraints if the kernel has no use for the rest.
     revision: the identity of the kernel, if it holds code of the user's.
+    at_once: how many evaluations of one chain fit in memory together, if that is a concern.
+    unroll: how many evaluations a loop of known length may write out in a row.
     """
 
     density: Program
@@ -40,6 +44,7 @@ class TracedTarget(Density):
     source: Target
     revision: _Revision | None = None
     at_once: int | None = None
+    unroll: int = 1
 
     @classmethod
     def of(cls, target: Target, position: PyTree) -> Self:  # type: ignore[override]
@@ -95,9 +100,11 @@ def _transition(kernel: Any, target: TracedTarget, position: PyTree) -> Program:
 
     def transition(given: tuple[Any, TracedTarget], position: PyTree, seed: jax.Array) -> Any:
         kernel, target = given
-        state = kernel.init(target, position)
+        state = kernel.init_with_noise(Noise(seed), target, position)
         state = kernel.resume(target, state.position, state)
         shared = kernel.share(seed[0].astype(jnp.float32))
+        if kernel.couples_chains:
+            state = jax.tree.map(lambda leaf: jnp.stack([leaf] * _CHAINS_OF_A_POPULATION), state)
         return shared.step(jax.random.wrap_key_data(seed, impl="threefry2x32"), target, state)
 
     return Program.of(transition, (kernel, target), position, jax.ShapeDtypeStruct((2,), "uint32"))

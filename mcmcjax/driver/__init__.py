@@ -1,1 +1,0 @@
-"""The compiled loops: `vmap` over chains and a loop over transitions, for any kernel."""

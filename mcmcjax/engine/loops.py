@@ -1,0 +1,107 @@
+"""A whole warm-up and a whole sampling phase, each as one compiled program."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mcmcjax.adaptation.window import Phase
+from mcmcjax.core.arrays import Array, PyTree, count_values, like, take
+from mcmcjax.core.kernel import Fault, fault_of, statistics
+from mcmcjax.engine.blocks import Rows, blank_rows, block_length, lean, noise_form, sampling_block
+from mcmcjax.engine.burn_in import move_chains
+from mcmcjax.engine.chains import Chains, evaluator, initial_states
+from mcmcjax.engine.compiling import compiled
+from mcmcjax.engine.run import Run, advance, end_window, start_warm_up, with_adapter
+from mcmcjax.engine.schedule import Schedule
+from mcmcjax.tracing.program import Program
+from mcmcjax.tracing.target import TracedTarget
+
+_MOST_TUNING_ROWS, _VALUES_PER_TUNING_BLOCK = 32, 1 << 20
+# On a CPU a block stays in the cache while it is turned to (chain, draw, ...). On an accelerator it
+# is long, since each has its own launches.
+_CPU_VALUES_PER_CHAIN, _CPU_VALUES = 512, 1 << 19
+_ACCELERATOR_ROWS, _ACCELERATOR_VALUES = 256, 1 << 24
+
+
+@compiled()
+def warm_up(chains: Chains, target: TracedTarget, starts: PyTree, schedule: Schedule) -> Chains:
+    """The chains after a warm-up. One whose start is unusable takes that of another."""
+    states = initial_states(chains, target, starts)
+    chains = chains._replace(states=states)
+    is_usable = jnp.broadcast_to(fault_of(states) == int(Fault.NONE), chains.size)
+    states, _ = move_chains(states, ~is_usable, is_usable, chains, None)
+    chains = jax.tree.map(jnp.asarray, with_adapter(chains._replace(states=states)))
+    blank = blank_rows(chains, target)
+    size = int(np.clip(_VALUES_PER_TUNING_BLOCK // count_values(states), 1, _MOST_TUNING_ROWS))
+
+    def left(run: Any) -> Array:
+        return run.warm_up.schedule.length - run.warm_up.schedule.done
+
+    def one_block(loop: tuple[Run, Rows]) -> tuple[Run, Rows]:
+        run, rows = loop
+        return advance(run, target, rows, jnp.minimum(left(run), size).astype(np.uint32))
+
+    def one_window(loop: tuple[Run, Rows]) -> tuple[Run, Rows]:
+        run, rows = lax.while_loop(lambda loop: left(loop[0]) > 0, one_block, loop)
+        return like(end_window(run, evaluator(run.chains, target))[0], run), rows
+
+    def is_under_way(loop: Any) -> Array:
+        return loop[0].warm_up.schedule.phase < int(Phase.SAMPLE)
+
+    rows = jax.tree.map(lambda v: jnp.zeros((size, *v.shape[1:]), v.dtype), blank)
+    run, _ = lax.while_loop(
+        is_under_way, one_window, (start_warm_up(Run(chains), schedule, blank), rows)
+    )
+    return run.chains.placed()
+
+
+@compiled(static_argnames=("draws", "thin", "on_accelerator"))
+def draw(
+    chains: Chains,
+    target: TracedTarget,
+    recorded: Program | None,
+    draws: int,
+    thin: int,
+    on_accelerator: bool,
+) -> tuple[Any, PyTree, dict[str, Array]]:
+    """The last states, and the positions or `recorded` values and the statistics of each draw."""
+    values = max(
+        count_values(chains.states.position), chains.size * (recorded.size if recorded else 1)
+    )
+    most = min(_CPU_VALUES, _CPU_VALUES_PER_CHAIN * chains.size) // values
+    if on_accelerator:
+        most = min(_ACCELERATOR_ROWS, _ACCELERATOR_VALUES // values)
+    length = block_length(max(draws, 1), thin, max(most, 1))
+    # A block ends on a kept draw, or several blocks lead up to one.
+    period = draws * thin if length >= thin else thin
+
+    def kept(rows: Rows) -> PyTree:
+        values = rows.states.position
+        if recorded is not None:
+            values = jax.vmap(jax.vmap(recorded))(target.constrain(values))
+        return jax.tree.map(lambda v: v.swapaxes(0, 1), (values, statistics(*rows)))
+
+    def one_block(_: Array, loop: tuple[Chains, PyTree]) -> tuple[Chains, PyTree]:
+        (chains, record), done = loop, loop[0].clock
+        # The first block of a period may be short, and the next overwrites its spare rows.
+        steps = (period - 1 - done % period) % length + 1 if period % length else None
+        chains, rows = sampling_block(chains, target, steps, length=length, fuses=on_accelerator)
+        new = kept(take(rows, slice(min(thin, length) - 1, None, thin)))
+        record = jax.tree.map(
+            lambda old, new: lax.dynamic_update_slice_in_dim(old, new, done // thin, 1), record, new
+        )
+        return chains, chains.sharding.place(record, 0)
+
+    chains = jax.tree.map(jnp.asarray, chains).placed()
+    forms = jax.eval_shape(kept, lean(blank_rows(chains, target, noise_form(chains, np.float32))))
+    record = jax.tree.map(lambda v: jnp.empty((len(v), draws, *v.shape[2:]), v.dtype), forms)
+    if draws:
+        blocks = math.ceil(period / length) * (draws * thin // period)
+        chains, record = lax.fori_loop(
+            0, blocks, one_block, (chains, chains.sharding.place(record, 0))
+        )
+    return chains.states, *record

@@ -1,1 +1,0 @@
-"""`sample`: the host loop that warms up, draws, checks its own work and builds a `Fit`."""

@@ -1,1 +1,0 @@
-"""Moving the chains: blocks on the device, steered from the host."""

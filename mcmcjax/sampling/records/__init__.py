@@ -1,1 +1,0 @@
-"""What is kept of the transitions: draws or moments, and running tallies."""
