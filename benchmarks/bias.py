@@ -22,7 +22,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from blackjax.adaptation import laps
-from mcmcjax.api.motion.chains import Chains
+from mcmcjax.api import sampler
+from mcmcjax.api.checks import faults
 
 from benchmarks import catalogue
 from benchmarks.comparison import Measure, compare, contest
@@ -73,17 +74,14 @@ class Bias:
 
 
 def ours(bias):
-    blocks = Chains.blocks
-
-    def watched(*arguments):
-        for stretch in blocks(*arguments):
-            states, infos = stretch.unthinned
-            for x, n_steps in zip(states.x, infos.n_steps, strict=True):
-                bias.add(bias.mean_squares(x), n_steps.max())
-            yield stretch
+    def watched(backend, run, block):
+        states, infos = block.rows
+        for x, n_steps in zip(states.x, infos.n_steps, strict=True):
+            bias.add(bias.mean_squares(x), n_steps.max())
+        return faults.read_block(backend, run, block)
 
     def run(starts, seed):
-        with mock.patch.object(Chains, "blocks", watched):
+        with mock.patch.object(sampler, "read_block", watched):
             bias.flat.ours(draws=bias.most, keep="moments")(starts, seed)
 
     return run

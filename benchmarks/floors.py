@@ -65,7 +65,7 @@ def gradient_share(posterior):
     return {"row": [posterior, f"{share:.0%}", compiling, fit.cost.compile_seconds]}
 
 
-@compiled("draw", "steps")
+@compiled(static_argnames=("draw", "steps"))
 def summed(draw, steps, zeros):
     return jax.lax.fori_loop(
         np.uint32(0), np.uint32(steps), lambda t, sum: sum + draw(t, sum), zeros

@@ -27,7 +27,7 @@ from mcmcjax.engine.sharding import Sharding
 from mcmcjax.tracing.cache import per_model
 
 # With fewer chains on a CPU, NumPy does all but the transitions in less time than compiling takes.
-_LEAST_CHAINS_ON_A_DEVICE = 1024
+_LEAST_CHAINS_ON_A_DEVICE = 2048
 # A core gets a slice of its own if that has this many numbers to compute in each evaluation.
 _LEAST_WORK_FOR_A_CORE, _LEAST_CHAINS_FOR_A_CORE = 1 << 16, 2
 _USUAL_ROWS, _MOST_ROWS = 64, 512  # of a tuning block
@@ -38,6 +38,10 @@ _VALUES_PER_BLOCK = {True: 1 << 20, False: 1 << 23}
 _WORK_PER_BLOCK = {True: 1 << 28, False: 1 << 34}
 # From this many numbers in the states, a second program for sampling is worth compiling.
 _SAMPLING_BLOCKS_FROM = 1 << 18
+_QUICK_OPTIONS: dict[str | None, dict[str, Any]] = {
+    "cpu": {"xla_backend_optimization_level": 0},
+    "gpu": {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False},
+}
 
 
 class Backend:
@@ -92,16 +96,19 @@ class Backend:
         run = rebuild(model, leaves)
         return run if self.uses_numpy else self.put(run) if len(self.devices) == 1 else run.placed()
 
-    def call[T](self, function: Callable[..., T], *arguments: Any) -> T:
-        """A function that is written against `namespace`. Its results stay where the chains are."""
+    def call[T](self, function: Callable[..., T], *arguments: Any, often: bool = False) -> T:
+        """A function that is written against `namespace`. Its results stay where the chains are.
+
+        Unless it runs `often`, it is compiled for a short compile time.
+        """
         if not self.uses_numpy:
-            return self._compiled(_jitted(function), *arguments)(*arguments)
+            return self._compiled(self._jitted(function, often), *arguments)(*arguments)
         with one_blas_thread():
             return function(*arguments)
 
     def call_in_float64[T](self, function: Callable[..., T], *arguments: Any) -> T:
         with jax.enable_x64(self.devices[0].platform != "tpu"):
-            return self.call(function, *arguments)
+            return self.call(function, *arguments, often=True)
 
     def get[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """`call`, with the results on the host."""
@@ -110,7 +117,7 @@ class Backend:
     def prepare(self, function: Callable[..., Any], *arguments: Any) -> None:
         """Compile on another thread what is about to be called."""
         if not self.uses_numpy:
-            self._compilation(_jitted(function), arguments, {})
+            self._compilation(self._jitted(function, False), arguments, {})
 
     def evaluator(self, chains: Chains) -> Callable[[PyTree], Any]:
         """A function from a few positions to their states, for use inside `call`."""
@@ -231,8 +238,8 @@ class Backend:
                 self._spent_rows[key] = list(rows)
             if not is_split:
                 return ends[0], rows[0]
-            return self.call(Slices.join, self._slices, ends), self.call(
-                Slices.join_rows, self._slices, rows
+            return self.call(Slices.join, self._slices, ends, often=True), self.call(
+                Slices.join_rows, self._slices, rows, often=True
             )
 
         return wait
@@ -240,7 +247,9 @@ class Backend:
     def _split(self, chains: Chains, drawn: Any) -> list[tuple[Chains, Any]]:
         is_split = len(self._slices.firsts) > 1
         return (
-            self.call(Slices.split, self._slices, chains, drawn) if is_split else [(chains, drawn)]
+            self.call(Slices.split, self._slices, chains, drawn, often=True)
+            if is_split
+            else [(chains, drawn)]
         )
 
     def _new_rows(self, chains: Chains) -> list[Rows]:
@@ -259,6 +268,9 @@ class Backend:
         return bool(
             self.uses_numpy and self._tunes and size and size * chains.size <= MOST_COORDINATES
         )
+
+    def _jitted(self, function: Callable[..., Any], often: bool) -> Any:
+        return _jitted(function, None if often else self.devices[0].platform)
 
     def _local[T](self, tree: T) -> T:
         return fetch(tree) if self.uses_numpy else tree
@@ -302,7 +314,9 @@ def _in_this_context[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-_jitted = functools.cache(per_model)
+@functools.cache
+def _jitted(function: Callable[..., Any], quickly_for: str | None) -> Any:
+    return per_model(function, compiler_options=_QUICK_OPTIONS.get(quickly_for))
 
 
 @functools.cache

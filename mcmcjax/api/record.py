@@ -83,7 +83,7 @@ class Record:
                     else first + np.arange(0, len(rows.infos.acceptance_rate), thin)
                 )
             target = backend.model.traced if backend.uses_numpy else backend.target
-            values, stats = backend.call(_kept, rows, index, target, backend.recorded)
+            values, stats = backend.call(_kept, rows, index, target, backend.recorded, often=True)
             if isinstance(self.kept, Draws):
                 self.kept.add(*take(fetch((values, stats)), slice(count)))
             else:

@@ -77,7 +77,6 @@ class EuclideanKernel(Kernel):
     can_stand_still: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         check_between("step_size", self.step_size, 0, np.inf)
         check_between("target_acceptance", self.target_acceptance, 0, 1)
         if isinstance(self.covariance, str):

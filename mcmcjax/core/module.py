@@ -19,9 +19,6 @@ class Module(eqx.Module):
     a `float` field becomes a float.
     """
 
-    def __post_init__(self) -> None:
-        """A subclass checks and converts its arguments here."""
-
     def __check_init__(self) -> None:
         values = vars(self)
         for field in dataclasses.fields(self):

@@ -71,14 +71,16 @@ class Gibbs(Kernel):
     """
 
     blocks: Any
-    order: str = "fixed"
-    permutation: Any = None  # of one transition, set by `share`
+    order: str
+    permutation: Array | None  # of one transition, set by `share`
 
-    def __post_init__(self) -> None:
+    # Equinox would flatten the arguments of a generated `__init__`, and names do not sort with tuples.
+    def __init__(self, blocks: Any, order: str = "fixed", permutation: Array | None = None) -> None:
+        self.blocks, self.order, self.permutation = blocks, order, permutation
         if self.order not in ("fixed", "random"):
             raise ValueError(f'order must be "fixed" or "random", got {self.order!r}.')
         if isinstance(self.blocks, Mapping):
-            self._set("blocks", tuple(_block(*item) for item in self.blocks.items()))
+            self.blocks = tuple(_block(*item) for item in self.blocks.items())
         is_valid = isinstance(self.blocks, tuple) and all(isinstance(b, Block) for b in self.blocks)
         if not (is_valid and self.blocks):
             raise TypeError('Gibbs takes a dict such as {"z": mj.Enumerate(), "mu": mj.HMC()}.')

@@ -4,6 +4,7 @@ import math
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 
 from mcmcjax.adaptation import adapter_for, euclidean_adapter
 from mcmcjax.adaptation.adapter import Combined
@@ -45,7 +46,8 @@ class HMC(EuclideanKernel):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_between("trajectory_length", self.trajectory_length, 0, math.inf)
-        if self.jitter is not None and not is_traced(self.jitter) and not 0 <= self.jitter <= 1:
+        jitter = np.asarray(0 if self.jitter is None or is_traced(self.jitter) else self.jitter)
+        if not np.all((jitter >= 0) & (jitter <= 1)):
             raise ValueError(f"jitter must be from 0 to 1, got {self.jitter!r}.")
         if self.order not in INTEGRATORS:
             raise ValueError(f"order must be one of {list(INTEGRATORS)}, got {self.order!r}.")

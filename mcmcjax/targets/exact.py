@@ -23,7 +23,6 @@ class ExactTarget(Module):
     least_dimension: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         self._set("dimension", whole_number("dimension", self.dimension, self.least_dimension))
 
     def __call__(self, position: Any) -> Array:

@@ -34,7 +34,7 @@ class BlockReading(NamedTuple):
 
 
 def read_block(backend: Backend, run: Run, block: Block) -> tuple[Run, BlockReading]:
-    run, reading = backend.call(_absorb, run, block)
+    run, reading = backend.call(_absorb, run, block, often=True)
     return run, fetch(reading)
 
 
