@@ -61,7 +61,7 @@ def count(function, *arguments):
     (card,) = topologies.get_topology_desc(
         platform="cuda", target_config=_TARGET, topology="1x1x1"
     ).devices
-    on_card = jax.sharding.SingleDeviceSharding(card)
+    on_card = jax.sharding.make_single_device_sharding(card)
     forms = jax.tree.map(
         lambda v: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=on_card), arguments
     )

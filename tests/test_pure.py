@@ -74,7 +74,7 @@ def test_the_gradient_through_a_run_is_its_finite_difference(kernel, x64):
 
     slope = jax.grad(mean)(1.0)
     assert slope > 0.5
-    assert slope == pytest.approx((mean(1 + 1e-7) - mean(1 - 1e-7)) / 2e-7, rel=1e-5)
+    assert slope == pytest.approx(float(mean(1 + 1e-7) - mean(1 - 1e-7)) / 2e-7, rel=1e-5)
 
 
 @pytest.mark.parametrize(

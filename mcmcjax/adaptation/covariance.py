@@ -15,7 +15,7 @@ import numpy as np
 
 from mcmcjax.adaptation.adapter import Adapter
 from mcmcjax.adaptation.window import Window
-from mcmcjax.core.arrays import LARGEST, SMALLEST, Array, namespace, select
+from mcmcjax.core.arrays import LARGEST, SMALLEST, Array, evenly_spaced, namespace, select
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.preconditioner import FORMS, Dense, Diagonal, LowRank, Preconditioner
 
@@ -25,6 +25,7 @@ LOW_RANK_LIMIT = 20_000
 # flat or linear direction from getting an infinite scale. That of burn-in lets scales grow fast.
 PRODUCT_FLOOR, BURN_IN_PRODUCT_FLOOR = 0.25, 1e-3
 RIDGE = 1e-4
+_STARTS_FOR_A_FIT = 128
 
 
 class Cloud(NamedTuple):
@@ -131,7 +132,7 @@ def _automatic_form(dimension: int, has_gradient: bool) -> str:
 
 def _first_scale(states: Point) -> Array:
     """The diagonal fit to the starts, with medians so that no wild start decides it."""
-    xp = namespace(states)
+    xp, states = namespace(states), evenly_spaced(states, _STARTS_FOR_A_FIT)
     if states.gradient is None:
         return xp.ones_like(states.x[0])
     x, g = (xp.median(xp.abs(v - xp.median(v, 0)), 0) for v in (states.x, states.gradient))

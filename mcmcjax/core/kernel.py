@@ -74,6 +74,10 @@ class Kernel(Module):
         `Gibbs` and `Tempering` call this before each step, so that nothing cached goes stale. A
         kernel whose state holds a random variable of its own, such as a direction, carries it over.
         """
+        if self._init_takes_key:
+            raise TypeError(
+                f"{type(self).__name__}.init takes a key, so it must define `resume` too."
+            )
         return self.init(target, position)
 
     def share(self, uniform: Array) -> Self:
@@ -89,8 +93,11 @@ class Kernel(Module):
 
     def init_with_noise(self, noise: Noise, target: LogDensity, position: PyTree) -> Any:
         """`init`, with a `key=` if it takes one."""
-        takes_key = "key" in inspect.signature(self.init).parameters
-        return self.init(target, position, **({"key": noise.key()} if takes_key else {}))
+        return self.init(target, position, **({"key": noise.key()} if self._init_takes_key else {}))
+
+    @property
+    def _init_takes_key(self) -> bool:
+        return "key" in inspect.signature(self.init).parameters
 
     def normals_per_step(self, states: Any) -> int | None:
         """If a step uses only `noise.normals`, their count, so that they can be drawn in advance."""

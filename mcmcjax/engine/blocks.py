@@ -19,7 +19,7 @@ from mcmcjax.tracing.jaxprs import equations
 from mcmcjax.tracing.target import TracedTarget
 
 # XLA fuses the work of evaluations that are written out in a row, which halves a GPU's launches.
-_UNROLLED_EVALUATIONS, _MOST_UNROLLED_EQUATIONS = 8, 4000
+_UNROLLED_EVALUATIONS, _MOST_UNROLLED_EQUATIONS = 16, 4000
 
 
 class Rows(NamedTuple):
@@ -80,10 +80,10 @@ def sampling_block(
     drawn, unroll = _draw_noise(chains, clocks), 1
     if fuses:
         size = sum(1 for _ in equations(target.density.code.jaxpr))
-        most = int(np.clip(_MOST_UNROLLED_EQUATIONS // (size + 1), 1, 2 * _UNROLLED_EVALUATIONS))
+        most = int(np.clip(_MOST_UNROLLED_EQUATIONS // (size + 1), 1, _UNROLLED_EVALUATIONS))
         evaluations = chains.kernel.static_evaluations() or math.inf
         target = target.replace(unroll=most)
-        unroll = max(int(min(most, _UNROLLED_EVALUATIONS) // evaluations), 1)
+        unroll = max(int(most // evaluations), 1)
     unpackers: list[Callable[[Any], Rows]] = []
 
     def body(states: Any, given: tuple[Array, Any]) -> tuple[Any, Any]:

@@ -101,7 +101,8 @@ def _transition(kernel: Any, target: TracedTarget, position: PyTree) -> Program:
     def transition(given: tuple[Any, TracedTarget], position: PyTree, seed: jax.Array) -> Any:
         kernel, target = given
         state = kernel.init_with_noise(Noise(seed), target, position)
-        state = kernel.resume(target, state.position, state)
+        if type(kernel).resume is not Kernel.resume:
+            state = kernel.resume(target, state.position, state)
         shared = kernel.share(seed[0].astype(jnp.float32))
         if kernel.couples_chains:
             state = jax.tree.map(lambda leaf: jnp.stack([leaf] * _CHAINS_OF_A_POPULATION), state)
