@@ -93,4 +93,4 @@ class Combined(Adapter):
         for part in self.parts:
             part, kernel = rule(part, kernel)
             parts.append(part)
-        return self.replace(parts=tuple(parts)), kernel
+        return self.with_arrays(parts=tuple(parts)), kernel

@@ -85,10 +85,10 @@ class Covariance(Adapter):
         change = xp.maximum(shrinkage.max(), growth.max())
         largest_step = 2 * kernel.optimum(*old.shape)[0]
         step_size = xp.clip(kernel.step_size * stiffness, SMALLEST, largest_step)
-        adapter = self.replace(
+        adapter = self.with_arrays(
             change=xp.log(change) / xp.log(xp.where(window.burning_in, 3.0, 1.6))
         )
-        return adapter, kernel.replace(
+        return adapter, kernel.with_arrays(
             covariance=select(usable, new, old),
             step_size=xp.where(usable, step_size, kernel.step_size),
         )

@@ -31,7 +31,7 @@ class Frequency(Adapter):
             return self, kernel
         xp, is_burnt_in = namespace(self, phase), phase != int(Phase.BURN_IN)
         shortfall = xp.maximum(self.shortfall, self.heavy_tail)
-        return self, kernel.replace(
+        return self, kernel.with_arrays(
             frequency=is_burnt_in * xp.sqrt(1 - shortfall),
             fine_share=is_burnt_in * xp.minimum(shortfall, MOST_FINE_SHARE),
         )
@@ -55,7 +55,7 @@ class Frequency(Adapter):
             lambda: 1.0 * probe_tails(covariance, window),
             self.heavy_tail,
         )
-        return self.replace(
+        return self.with_arrays(
             shortfall=xp.fmin(shortfall, 1.0), heavy_tail=heavy_tail, moves_per_gradient=moves
         )
 

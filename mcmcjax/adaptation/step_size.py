@@ -50,7 +50,7 @@ class StepSize(Adapter):
         step_size = xp.clip(kernel.step_size * typical, SMALLEST, LARGEST)
         # About the slope of acceptance against log σ, at the rate aimed for.
         slope = xp.minimum(0.5, 2 * (1 - _aim(kernel)))
-        adapter = self.replace(
+        adapter = self.with_arrays(
             factors=PerChain(xp.where(burning_in, factors / typical, 1.0)),
             own_gain=BURN_IN_GAIN * burning_in,
             own_aim=xp.minimum(_aim(kernel), HIGHEST_BURN_IN_AIM),
@@ -60,13 +60,13 @@ class StepSize(Adapter):
             decay=xp.where(phase == int(Phase.SETTLE), 1.0, 0.75),
             least=pooling * self.least_share * step_size,
         )
-        return adapter, kernel.replace(step_size=step_size)
+        return adapter, kernel.with_arrays(step_size=step_size)
 
     def per_chain(self) -> Array:
         return self.factors.values
 
     def for_chain(self, kernel: Any, own: Array) -> Any:
-        return kernel.replace(step_size=kernel.step_size * own)
+        return kernel.with_arrays(step_size=kernel.step_size * own)
 
     def update(self, kernel: Any, infos: Any) -> tuple[Self, Any]:
         rate, aim = infos.acceptance_rate, _aim(kernel)
@@ -77,7 +77,9 @@ class StepSize(Adapter):
         )
         step_size = robbins_monro(kernel.step_size, excess, self.pooled_gain / self.age**self.decay)
         step_size = jnp.maximum(step_size, jnp.maximum(kernel.step_size / 2, self.least))
-        return self.replace(factors=factors, age=self.age + 1), kernel.replace(step_size=step_size)
+        return self.with_arrays(factors=factors, age=self.age + 1), kernel.with_arrays(
+            step_size=step_size
+        )
 
     def is_informative(self, infos: Any) -> Any:
         """For each chain, whether its transition says anything about the step size."""
@@ -86,7 +88,7 @@ class StepSize(Adapter):
     def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
         rate = window.mean(window.infos.acceptance_rate)
         in_range = ((_aim(kernel) / 2 < rate) & (rate < 0.97)) | (window.burning_in == 0)
-        return self.replace(
+        return self.with_arrays(
             trusted=PerChain(window.weights.max(0)), in_range=1.0 * in_range
         ), kernel
 
@@ -110,7 +112,7 @@ class TrajectoryStepSize(StepSize):
         loss = quantile_of_positive(window.weights * (1 - window.infos.acceptance_rate), 0.1)
         share = xp.minimum(xp.sqrt(0.01 * (1 - _aim(kernel)) / loss), 1.0)
         adapter, kernel = super().refit(kernel, window)
-        return adapter.replace(least_share=xp.where(window.burning_in, 0.02, share)), kernel
+        return adapter.with_arrays(least_share=xp.where(window.burning_in, 0.02, share)), kernel
 
 
 def _aim(kernel: Any) -> Any:

@@ -47,10 +47,10 @@ class TrajectoryLength(Adapter):
         most_steps = xp.where(phase == int(Phase.BURN_IN), self.most_burn_in_steps, MAX_STEPS)
         length = xp.minimum(self.length, most_steps * kernel.step_size)
         if not self.tunes_jitter:
-            return self, kernel.replace(trajectory_length=length)
+            return self, kernel.with_arrays(trajectory_length=length)
         # Near a half period, x² of the narrower directions moves only if the times spread widely.
         jitter = xp.clip(length / (4 * QUARTER_PERIOD), 0.25, 0.5)
-        return self, kernel.replace(trajectory_length=length, jitter=jitter)
+        return self, kernel.with_arrays(trajectory_length=length, jitter=jitter)
 
     def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
         xp, window = namespace(window), window.of_some_chains()
@@ -73,7 +73,7 @@ class TrajectoryLength(Adapter):
         length = QUARTER_PERIOD * xp.sqrt(variance) * xp.exp(log_stretch) * boundary_cut
         length = xp.where(xp.isfinite(length) & (length > 0), length, self.length)
         length = xp.where(window.burning_in, xp.maximum(length, QUARTER_PERIOD), length)
-        return self.replace(
+        return self.with_arrays(
             optimiser_state=optimiser_state,
             log_stretch=log_stretch,
             boundary_cut=xp.where(window.burning_in, 1.0, boundary_cut),

@@ -31,7 +31,7 @@ _LEAST_CHAINS_ON_A_DEVICE = 2048
 # A core gets a slice of its own if that has this many numbers to compute in each evaluation.
 _LEAST_WORK_FOR_A_CORE, _LEAST_CHAINS_FOR_A_CORE = 1 << 16, 2
 _USUAL_ROWS, _MOST_ROWS = 64, 512  # of a tuning block
-_MOST_SAMPLING_ROWS, _USUAL_STEPS = 1 << 14, 16
+_MOST_SAMPLING_ROWS, _USUAL_STEPS = 1 << 15, 16
 # By whether it runs on a CPU: the numbers that a block may record, and those that it may compute,
 # which take well under a second, so that Ctrl-C and checkpoints need not wait.
 _VALUES_PER_BLOCK = {True: 1 << 20, False: 1 << 23}
@@ -103,7 +103,7 @@ class Backend:
         """
         if not self.uses_numpy:
             return self._compiled(self._jitted(function, often), *arguments)(*arguments)
-        with one_blas_thread():
+        with contextlib.nullcontext() if often else one_blas_thread():
             return function(*arguments)
 
     def call_in_float64[T](self, function: Callable[..., T], *arguments: Any) -> T:
@@ -112,7 +112,11 @@ class Backend:
 
     def get[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """`call`, with the results on the host."""
-        return fetch(self.call(function, *arguments))
+        return function(*arguments) if self.uses_numpy else fetch(self.call(function, *arguments))
+
+    def fetch[T](self, results: T) -> T:
+        """The results of `call`, on the host."""
+        return results if self.uses_numpy else fetch(results)
 
     def prepare(self, function: Callable[..., Any], *arguments: Any) -> None:
         """Compile on another thread what is about to be called."""
@@ -233,7 +237,8 @@ class Backend:
                 *([task.result() for task in started] if is_split else [started]), strict=True
             )
             if self.uses_numpy:
-                ends, rows = fetch(ends), take(fetch(rows), slice(steps))
+                ends = jax.tree.map(np.asarray, ends)
+                rows = jax.tree.map(lambda leaf: np.asarray(leaf)[:steps], rows)
             elif length is None:
                 self._spent_rows[key] = list(rows)
             if not is_split:

@@ -87,8 +87,11 @@ class Draws:
         columns = self._chosen(slice(None) if every else chosen)
         return each_quantity(lambda batch: batch.convergence(labels), columns, labels)
 
-    def moments(self, clipped: bool) -> Moments:
-        return Moments.of_rows(self._chosen(slice(None)).swapaxes(0, 1), clipped)
+    def moments(self, clipped: bool, stride: int = 1) -> Moments:
+        return Moments.of_rows(self._chosen(slice(None)).swapaxes(0, 1)[::stride], clipped)
+
+    def are_finite(self) -> bool:
+        return bool(np.isfinite(self._chosen(slice(None)).sum()))
 
     def table(self, superchains: Any) -> np.ndarray:
         """The columns of the summary, one in each row."""

@@ -11,7 +11,6 @@ from mcmcjax.api.draws import Draws
 from mcmcjax.core.arrays import PyTree, count_chains, is_continuous, is_traced, take
 from mcmcjax.core.kernel import statistics
 from mcmcjax.core.layout import Layout
-from mcmcjax.core.machine import fetch
 from mcmcjax.diagnostics.moments import Moments
 from mcmcjax.engine.blocks import Rows
 from mcmcjax.engine.evidence import Evidence, Immobility, Tally
@@ -85,7 +84,7 @@ class Record:
             target = backend.model.traced if backend.uses_numpy else backend.target
             values, stats = backend.call(_kept, rows, index, target, backend.recorded, often=True)
             if isinstance(self.kept, Draws):
-                self.kept.add(*take(fetch((values, stats)), slice(count)))
+                self.kept.add(*take(backend.fetch((values, stats)), slice(count)))
             else:
                 self.kept.add(values, count)
         return dataclasses.replace(self, run=run, tally=self.tally.plus(tally))

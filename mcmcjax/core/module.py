@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import equinox as eqx
 import jax
+import numpy as np
 
 
 def is_static(leaf: Any) -> bool:
@@ -25,7 +26,7 @@ class Module(eqx.Module):
             value = values[field.name]
             if type(value) is int and "float" in str(field.type):
                 values[field.name] = float(value)
-            elif not field.metadata.get("static"):
+            elif not (field.metadata.get("static") or isinstance(value, _UNPARTITIONED)):
                 values[field.name] = _Partitioned.of(value)
 
     def __getattribute__(self, name: str, /) -> Any:
@@ -36,6 +37,12 @@ class Module(eqx.Module):
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)
 
+    def with_arrays(self, **arrays: Any) -> Self:
+        """`replace` for new values of traced fields, without the checks. It is far quicker."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), **arrays)
+        return twin
+
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
 
@@ -43,6 +50,9 @@ class Module(eqx.Module):
         return eqx.tree_pformat(self, short_arrays=False)
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
+
+
+_UNPARTITIONED = Module, float, np.ndarray, np.generic, type(None)
 
 
 @jax.tree_util.register_pytree_node_class

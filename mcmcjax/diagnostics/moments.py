@@ -51,7 +51,7 @@ class Moments:
         low, middle, high = np.sort(rows[*picks.T].astype(float), 0)[[2, 128, -3]]
         reach = 1.5 * np.maximum(high - middle, middle - low)
         reach = np.where(reach > 0, reach, np.inf) if clipped else None
-        moments, length = cls(size, chains), max(draws // max(2 * _BATCHES // chains, 2), 1)
+        moments, length = cls(size, chains), max(draws // max(_BATCHES // chains, 2), 1)
         sums = [power_sums(rows[i : i + length], middle, reach) for i in range(0, draws, length)]
         moments.sums = Sums(middle, sum(s.sum(1) for s in sums), tuple(s[:2] for s in sums))
         moments.length, moments.batch_length = draws, length

@@ -17,7 +17,7 @@ def power_sums(rows: np.ndarray, shift: np.ndarray, reach: np.ndarray | None) ->
     flat, sums = rows.reshape(draws, chains * size), np.zeros((4, chains * size))
     shifts = np.tile(shift.astype(dtype), chains)
     bounds = None if reach is None else np.tile(np.array([-reach, reach], dtype), chains)
-    height = min(draws, _MOST_ROWS)
+    height = min(draws, max(_MOST_ROWS, _TILE_BYTES // max(flat[0].nbytes, 1)))
     width = _TILE_BYTES // (height * dtype.itemsize)
 
     def add_tile(tile: np.ndarray, own: slice) -> None:

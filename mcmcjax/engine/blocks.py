@@ -20,6 +20,7 @@ from mcmcjax.tracing.target import TracedTarget
 
 # XLA fuses the work of evaluations that are written out in a row, which halves a GPU's launches.
 _UNROLLED_EVALUATIONS, _MOST_UNROLLED_EQUATIONS = 16, 4000
+_CACHED_VALUES_PER_CHAIN, _CACHED_VALUES, _FEW_CHAINS = 512, 1 << 19, 64
 
 
 class Rows(NamedTuple):
@@ -76,6 +77,8 @@ def sampling_block(
 
     With `fuses`, it is laid out for few launches on an accelerator, and takes longer to compile.
     """
+    if not fuses and length > 2 * (inner := cached_rows(chains)) and chains.size < _FEW_CHAINS:
+        return _in_turn(chains, target, length if steps is None else steps, length, inner)
     clocks = chains.clock + jnp.arange(length, dtype=np.uint32)
     drawn, unroll = _draw_noise(chains, clocks), 1
     if fuses:
@@ -104,6 +107,25 @@ def sampling_block(
     clock = chains.clock + (np.uint32(length) if steps is None else steps)
     rows = unpackers[-1](rows) if fuses else rows
     return chains._replace(states=states, clock=clock).placed(), chains.sharding.place(rows, 1)
+
+
+def cached_rows(chains: Chains) -> int:
+    """How many rows a CPU writes quickly. A scan into larger arrays takes several times as long."""
+    values = max(count_values(chains.states.position), 1)
+    return max(min(_CACHED_VALUES, _CACHED_VALUES_PER_CHAIN * chains.size) // values, 1)
+
+
+def _in_turn(
+    chains: Chains, target: TracedTarget, steps: Any, length: int, inner: int
+) -> tuple[Chains, Rows]:
+    """A long block as a scan of short ones. It may have a few more rows than `length`."""
+
+    def one(chains: Chains, done: Array) -> tuple[Chains, Rows]:
+        own = jnp.minimum(steps - jnp.minimum(done, steps), inner).astype(np.uint32)
+        return sampling_block(chains, target, own, length=inner, fuses=False)
+
+    chains, rows = lax.scan(one, chains, np.arange(0, length, inner, dtype=np.uint32))
+    return chains, jax.tree.map(lambda v: v.reshape(len(v) * inner, *v.shape[2:]), rows)
 
 
 def block_length(draws: int, thin: int, most: int) -> int:

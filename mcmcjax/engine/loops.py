@@ -11,7 +11,15 @@ from jax import lax
 from mcmcjax.adaptation.window import Phase
 from mcmcjax.core.arrays import Array, PyTree, count_values, like, take
 from mcmcjax.core.kernel import Fault, fault_of, statistics
-from mcmcjax.engine.blocks import Rows, blank_rows, block_length, lean, noise_form, sampling_block
+from mcmcjax.engine.blocks import (
+    Rows,
+    blank_rows,
+    block_length,
+    cached_rows,
+    lean,
+    noise_form,
+    sampling_block,
+)
 from mcmcjax.engine.burn_in import move_chains
 from mcmcjax.engine.chains import Chains, evaluator, initial_states
 from mcmcjax.engine.compiling import compiled
@@ -21,10 +29,7 @@ from mcmcjax.tracing.program import Program
 from mcmcjax.tracing.target import TracedTarget
 
 _MOST_TUNING_ROWS, _VALUES_PER_TUNING_BLOCK = 32, 1 << 20
-# On a CPU a block stays in the cache while it is turned to (chain, draw, ...). On an accelerator it
-# is long, since each has its own launches.
-_CPU_VALUES_PER_CHAIN, _CPU_VALUES = 512, 1 << 19
-_ACCELERATOR_ROWS, _ACCELERATOR_VALUES = 256, 1 << 24
+_ACCELERATOR_ROWS, _VALUES_PER_BLOCK = 256, 1 << 24
 
 
 @compiled()
@@ -72,9 +77,9 @@ def draw(
     values = max(
         count_values(chains.states.position), chains.size * (recorded.size if recorded else 1)
     )
-    most = min(_CPU_VALUES, _CPU_VALUES_PER_CHAIN * chains.size) // values
-    if on_accelerator:
-        most = min(_ACCELERATOR_ROWS, _ACCELERATOR_VALUES // values)
+    most = min(
+        _ACCELERATOR_ROWS if on_accelerator else cached_rows(chains), _VALUES_PER_BLOCK // values
+    )
     length = block_length(max(draws, 1), thin, max(most, 1))
     # A block ends on a kept draw, or several blocks lead up to one.
     period = draws * thin if length >= thin else thin

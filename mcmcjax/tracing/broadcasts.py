@@ -6,7 +6,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from mcmcjax.core.target import Target
 from mcmcjax.tracing.entries import name_of
-from mcmcjax.tracing.jaxprs import call_stack, forms, jax_calls
+from mcmcjax.tracing.jaxprs import call_stack, equations, forms, jax_calls
 from mcmcjax.tracing.program import Program
 
 _ADDS_AN_AXIS = ("rewriting_take", "expand_dims")
@@ -66,12 +66,17 @@ def _follow(jaxpr: Jaxpr, given: list[_Origin]) -> list[_Origin]:
         inputs = list(map(read, equation.invars))
         data = frozenset().union(*(origin.data for origin in inputs))
         outputs = [_result(equation, inputs, v)._replace(data=data) for v in equation.outvars]
-        for inner in jaxprs_in_params(equation.params):
+        for inner in filter(_has_matrices, jaxprs_in_params(equation.params)):
             results = _follow(inner, _passed(inputs, equation.invars, inner.invars))
             if len(results) == len(outputs) and "scatter" not in equation.primitive.name:
                 outputs = _passed(results, inner.outvars, equation.outvars)
         origins.update(zip(equation.outvars, outputs, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def _has_matrices(jaxpr: Jaxpr) -> bool:
+    atoms = (v for equation in equations(jaxpr) for v in (*equation.invars, *equation.outvars))
+    return any(len(_shape(atom)) == 2 for atom in atoms)
 
 
 def _passed(origins: list[_Origin], before: list[Any], after: list[Any]) -> list[_Origin]:

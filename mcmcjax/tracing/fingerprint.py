@@ -33,10 +33,13 @@ class Fingerprint(NamedTuple):
 def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
     """A hash of every operation, shape, setting and embedded value."""
     opaque: list[Hashable] = []
+    inner: dict[int, str] = {}
 
     def describe(value: Any) -> Any:
         if isinstance(value, Jaxpr):
-            return of_jaxpr(value)
+            if id(value) not in inner:
+                inner[id(value)] = digest(repr(of_jaxpr(value)))
+            return inner[id(value)]
         if isinstance(value, _PLAIN):
             return value
         if isinstance(value, np.ndarray | jax.Array):
@@ -53,11 +56,11 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
 
         def defined(variables: list[Any]) -> list[str]:
             number.update({variable: len(number) + i for i, variable in enumerate(variables)})
-            return [str(variable.aval) for variable in variables]
+            return [_form(variable.aval) for variable in variables]
 
         def used(atoms: list[Any]) -> list[Any]:
             return [
-                (str(atom.aval), np.asarray(atom.val).tobytes())
+                (_form(atom.aval), np.asarray(atom.val).tobytes())
                 if isinstance(atom, Literal)
                 else number[atom]
                 for atom in atoms
@@ -73,6 +76,9 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
         return [*lines, used(jaxpr.outvars)]
 
     return Fingerprint(digest(repr(of_jaxpr(jaxpr))), tuple(opaque))
+
+
+_form = functools.lru_cache(maxsize=1024)(str)
 
 
 def digest(values: PyTree) -> str:

@@ -12,12 +12,15 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 _JAX = str(Path(jax.__file__).parent / "_")[:-1]
 
 
-def nested(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
-    """The jaxpr, and all those inside it."""
-    yield jaxpr
-    for equation in jaxpr.eqns:
-        for inner in jaxprs_in_params(equation.params):
-            yield from nested(inner)
+def nested(jaxpr: Jaxpr) -> list[Jaxpr]:
+    """The jaxpr, and once each all those inside it."""
+    found, seen = [jaxpr], {id(jaxpr)}
+    for each in found:
+        for inner in (inner for e in each.eqns if e.params for inner in jaxprs_in_params(e.params)):
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                found.append(inner)
+    return found
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -36,22 +39,27 @@ def forms(atoms: Sequence[Any]) -> list[jax.core.ShapedArray]:
 
 
 def rewritten(jaxpr: Jaxpr, rewrite: Callable[[Jaxpr], Jaxpr]) -> Jaxpr:
-    """The jaxpr after `rewrite`, which is first applied to those inside it."""
+    """The jaxpr after `rewrite`, which is first applied to those inside it.
+
+    A jaxpr that is used in several places stays one object, by which JAX caches its derivatives.
+    """
+    done: dict[int, Jaxpr] = {}
 
     def within(value: Any) -> Any:
         if isinstance(value, Jaxpr):
-            return rewritten(value, rewrite)
+            if id(value) not in done:
+                done[id(value)] = rewrite(value.replace(eqns=list(map(updated, value.eqns))))
+            return done[id(value)]
         if isinstance(value, tuple) and any(isinstance(item, Jaxpr) for item in value):
             return getattr(value, "_make", tuple)(map(within, value))
         return value
 
-    updated = [
-        equation.replace(params={name: within(value) for name, value in equation.params.items()})
-        if any(True for _ in jaxprs_in_params(equation.params))
-        else equation
-        for equation in jaxpr.eqns
-    ]
-    return rewrite(jaxpr.replace(eqns=updated))
+    def updated(equation: JaxprEqn) -> JaxprEqn:
+        if not any(True for _ in jaxprs_in_params(equation.params)):
+            return equation
+        return equation.replace(params={name: within(v) for name, v in equation.params.items()})
+
+    return within(jaxpr)
 
 
 def bind(equation: JaxprEqn, inputs: list[Any], **changes: Any) -> list[Any]:

@@ -14,7 +14,6 @@ from mcmcjax.core.arrays import namespace, take
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.kernel import Fault
 from mcmcjax.core.layout import named_leaves
-from mcmcjax.core.machine import fetch
 from mcmcjax.engine.blocks import Rows
 from mcmcjax.engine.evidence import Block, Tally
 from mcmcjax.engine.run import Run, absorb
@@ -35,7 +34,7 @@ class BlockReading(NamedTuple):
 
 def read_block(backend: Backend, run: Run, block: Block) -> tuple[Run, BlockReading]:
     run, reading = backend.call(_absorb, run, block, often=True)
-    return run, fetch(reading)
+    return run, backend.fetch(reading)
 
 
 def _absorb(run: Run, block: Block) -> tuple[Run, BlockReading]:

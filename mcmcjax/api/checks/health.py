@@ -11,6 +11,7 @@ from mcmcjax.diagnostics import RHAT_LIMIT
 from mcmcjax.engine.swaps import Exchange
 
 _WATCHED = 16
+_SCREENED_DRAWS = 1 << 15  # of each quantity, at first
 # Up to the first count of values, ranks always judge. Up to the second, unless moments pass easily.
 _SORTED_AT_ONCE, _MOST_SORTED, _CLEAR_GROWTH = 1 << 16, 1 << 22, 1 / 3
 # The relative error of an sd that will do, times √ESS: three times that of a normal.
@@ -33,11 +34,14 @@ class Health:
         self.travel_growth = _travel_growth(self.exchange, ess) if self.exchange else 0.0
         size = record.length * record.chains * len(varying)
         if may_screen and isinstance(kept, Draws) and size > _SORTED_AT_ONCE and record.length > 3:
-            self.judged = kept.moments(clipped=True)
-            self._assess(varying)
-            is_clear = self.mixing_growth < _CLEAR_GROWTH or size > _MOST_SORTED
-            if is_clear and not self.unscored:
-                return
+            # If thinned draws are enough, so are all.
+            stride = min(record.length * record.chains // _SCREENED_DRAWS, record.length // 16)
+            for each in [stride] * (stride >= 4 and kept.are_finite()) + [1]:
+                self.judged = kept.moments(clipped=True, stride=each)
+                self._assess(varying)
+                is_clear = self.mixing_growth < _CLEAR_GROWTH or (each == 1 and size > _MOST_SORTED)
+                if is_clear and not self.unscored:
+                    return
             self.judged = kept
         if suspects is not None and len(varying) > _WATCHED:
             self._assess(suspects)

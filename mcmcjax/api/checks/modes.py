@@ -22,13 +22,15 @@ def find_modes(names: list[str], means: np.ndarray, spreads: np.ndarray) -> Prob
         return None
     centres = features.mean(1)
     wobble = np.linalg.norm(features[:, 0] - features[:, 1], axis=-1)
+    if wobble.max() > _LEAST_GAP / 3:
+        return None
 
     groups, unassigned = [], np.ones(chains, bool)
     while unassigned.any():
         distance = np.linalg.norm(centres - centres[unassigned.argmax()], axis=-1)
         groups.append(unassigned & (distance < _LEAST_GAP))
         unassigned &= ~groups[-1]
-    if len(groups) < 2 or wobble.max() > _LEAST_GAP / 3:
+    if len(groups) < 2:
         return None
 
     def place(group: np.ndarray) -> str:
