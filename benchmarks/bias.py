@@ -22,14 +22,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from blackjax.adaptation import laps
-from mcmcjax.api import sampler
-from mcmcjax.api.checks import faults
 
 from benchmarks import catalogue
 from benchmarks.comparison import Measure, compare, contest
 from benchmarks.results import Results, option_parser
 from benchmarks.samplers import OURS, Flat, start_jax
 from benchmarks.worker import Worker
+from mcmcjax.api.checks import faults
 
 LOW_BIAS = 0.01
 GRADIENTS = Measure("gradients", "Gradients a chain", min)
@@ -81,7 +80,7 @@ def ours(bias):
         return faults.read_block(backend, run, block)
 
     def run(starts, seed):
-        with mock.patch.object(sampler, "read_block", watched):
+        with mock.patch("mcmcjax.api.sampler.read_block", watched):
             bias.flat.ours(draws=bias.most, keep="moments")(starts, seed)
 
     return run

@@ -187,9 +187,8 @@ def main():
             rows,
         )
     )
-    print(
-        f"\nRatio: {np.exp(np.log(ratios).mean()):.2f} in geometric mean, {max(ratios):.2f} at worst."
-    )
+    mean = np.exp(np.log(ratios).mean())
+    print(f"\nRatio: {mean:.2f} in geometric mean, {max(ratios):.2f} at worst.")
 
 
 if __name__ == "__main__":

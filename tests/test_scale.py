@@ -12,7 +12,7 @@ import pytest
 from conftest import assert_normal, assert_same, normal, normal_data
 
 import mcmcjax as mj
-from mcmcjax.api import backend
+from mcmcjax.api import placement
 
 # Most runs here have a fixed length, too short to be judged.
 pytestmark = pytest.mark.filterwarnings("ignore::mcmcjax.SamplingWarning")
@@ -49,12 +49,12 @@ def test_moments_stop_when_converged_and_see_modes():
 @pytest.mark.parametrize("dimension", [2, 300], ids=["host_noise", "device_noise"])
 def test_untuned_draws_do_not_depend_on_how_the_work_is_cut(dimension, monkeypatch):
     options = {**UNTUNED, "kernel": mj.HMC(step_size=0.3), "chains": 31, "draws": 400}
-    monkeypatch.setattr(backend, "count_cores", lambda: 1)
+    monkeypatch.setattr(placement, "count_cores", lambda: 1)
     whole = fit_normal(dimension, observe=first, **options)
-    monkeypatch.setattr(backend, "_MOST_SAMPLING_ROWS", 7)
-    monkeypatch.setattr(backend, "count_cores", lambda: 3)
-    monkeypatch.setattr(backend, "_LEAST_WORK_FOR_A_CORE", 1)
-    monkeypatch.setattr(backend, "working_memory", lambda device: 8 * 25 * dimension * 8)
+    monkeypatch.setattr(placement, "_MOST_SAMPLING_ROWS", 7)
+    monkeypatch.setattr(placement, "count_cores", lambda: 3)
+    monkeypatch.setattr(placement, "_LEAST_WORK_FOR_A_CORE", 1)
+    monkeypatch.setattr(placement, "working_memory", lambda device: 8 * 25 * dimension * 8)
     cut = fit_normal(dimension, observe=first, **options)
     np.testing.assert_allclose(cut.draws, whole.draws, atol=1e-9)
 
@@ -64,8 +64,8 @@ def first(x):
 
 
 def test_threads_pool_their_tuning(monkeypatch):
-    monkeypatch.setattr(backend, "count_cores", lambda: 3)
-    monkeypatch.setattr(backend, "_LEAST_WORK_FOR_A_CORE", 1)
+    monkeypatch.setattr(placement, "count_cores", lambda: 3)
+    monkeypatch.setattr(placement, "_LEAST_WORK_FOR_A_CORE", 1)
     data = normal_data(mean=50, sd=np.array([1e-3, 10]))
     fit = fit_normal(data=data, seed=1)
     assert_normal(fit.draws, data["mean"], data["sd"])
@@ -169,7 +169,7 @@ def wide_model(p, x):
 )
 def test_the_memory_budget_counts_rungs_and_enumerated_values(kernel, monkeypatch):
     budget, used, compile_ = 20_000_000, [], jax.stages.Lowered.compile
-    monkeypatch.setattr(backend, "working_memory", lambda device: budget)
+    monkeypatch.setattr(placement, "working_memory", lambda device: budget)
 
     def measured(*arguments, **keywords):
         used.append((program := compile_(*arguments, **keywords)).memory_analysis())

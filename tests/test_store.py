@@ -18,7 +18,7 @@ import xarray
 from conftest import assert_same, normal, normal_data, standard_normal
 
 import mcmcjax as mj
-from mcmcjax.api import backend
+from mcmcjax.api import placement
 from mcmcjax.api.progress import Progress
 
 # Most runs here have a fixed length, too short to be judged.
@@ -34,8 +34,8 @@ def fit_normal(**options):
 def short_blocks():
     """So that small runs have many places to stop at."""
     with (
-        mock.patch.object(backend, "_MOST_ROWS", 64),
-        mock.patch.object(backend, "_MOST_SAMPLING_ROWS", 64),
+        mock.patch.object(placement, "_MOST_ROWS", 64),
+        mock.patch.object(placement, "_MOST_SAMPLING_ROWS", 64),
     ):
         yield
 
@@ -115,11 +115,11 @@ def test_ctrl_c_keeps_what_was_drawn(stop_after):
 
 SCRIPT = """
 import sys, mcmcjax as mj
-from mcmcjax.api import backend
+from mcmcjax.api import placement
 from mcmcjax.api import storage
 from conftest import normal, normal_data
 storage.CHECKPOINT_SECONDS, storage.MOST_SHARE_OF_TIME = 0.0, 100.0
-backend._MOST_ROWS = 64
+placement._MOST_ROWS = 64
 mj.sample(normal, [0, 0], data=normal_data(), seed=1, draws=2000, store=sys.argv[1])
 """
 

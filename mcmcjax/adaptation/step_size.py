@@ -60,13 +60,13 @@ class StepSize(Adapter):
             decay=xp.where(phase == int(Phase.SETTLE), 1.0, 0.75),
             least=pooling * self.least_share * step_size,
         )
-        return adapter, kernel.with_arrays(step_size=step_size)
+        return adapter, kernel.replace(step_size=step_size)
 
     def per_chain(self) -> Array:
         return self.factors.values
 
     def for_chain(self, kernel: Any, own: Array) -> Any:
-        return kernel.with_arrays(step_size=kernel.step_size * own)
+        return kernel.replace(step_size=kernel.step_size * own)
 
     def update(self, kernel: Any, infos: Any) -> tuple[Self, Any]:
         rate, aim = infos.acceptance_rate, _aim(kernel)
@@ -77,7 +77,7 @@ class StepSize(Adapter):
         )
         step_size = robbins_monro(kernel.step_size, excess, self.pooled_gain / self.age**self.decay)
         step_size = jnp.maximum(step_size, jnp.maximum(kernel.step_size / 2, self.least))
-        return self.with_arrays(factors=factors, age=self.age + 1), kernel.with_arrays(
+        return self.with_arrays(factors=factors, age=self.age + 1), kernel.replace(
             step_size=step_size
         )
 

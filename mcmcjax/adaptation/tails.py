@@ -4,6 +4,8 @@ A sampler that is exact on a normal proposes as a normal would. It may finish be
 entered such a tail, with no sign in its diagnostics. So the warm-up looks there itself.
 """
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -17,7 +19,7 @@ _DIRECTIONS = 16
 _LEAST_PULL = 0.2  # as a share of a normal's
 
 
-def probe_tails(covariance: Preconditioner, window: Window) -> Array:
+def probe_tails(covariance: Preconditioner, window: Window) -> Any:
     """Whether the pull back to the centre fails far out, along an axis or in another direction."""
     xp, centre = namespace(window), window.mean(window.states.x)
 
@@ -40,7 +42,7 @@ def probe_tails(covariance: Preconditioner, window: Window) -> Array:
 
 
 def _normals(centre: Array) -> Array:
-    """Standard normal points. The last digits of the centre seed them, so each window has its own."""
+    """Standard normal points. The centre seeds them, so that each window has its own."""
     seed, shape = centre[0].astype(np.float32).view(np.uint32), (_POINTS, len(centre))
     if isinstance(centre, np.ndarray):
         return np.random.default_rng(seed).standard_normal(shape)

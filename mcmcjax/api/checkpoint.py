@@ -10,8 +10,10 @@ from mcmcjax.api.draws import Draws
 from mcmcjax.api.goal import Goal
 from mcmcjax.api.problems import Problem
 from mcmcjax.api.remedies import Remedies
-from mcmcjax.api.sampler import Sampler, Status
+from mcmcjax.api.sampler import Sampler
 from mcmcjax.api.settings import Length
+from mcmcjax.api.status import Status
+from mcmcjax.core.arrays import rebuild
 from mcmcjax.core.machine import fetch
 from mcmcjax.diagnostics.moments import Moments, Sums
 from mcmcjax.engine.evidence import Tally
@@ -42,7 +44,7 @@ def restore(sampler: Sampler, saved: dict[str, Any], groups: dict[str, Any]) -> 
         sampler.start_warm_up()
     if status.stage != "warmup" and sampler.status.stage == "warmup":
         sampler.start_sampling()
-    sampler.run, sampler.status = backend.adopt(sampler.run, saved["leaves"]), status
+    sampler.run, sampler.status = backend.adopt(rebuild(sampler.run, saved["leaves"])), status
     backend.evaluations, backend.compile_seconds = saved["cost"]
     kept = sampler.record.kept
     if isinstance(kept, Moments):

@@ -22,7 +22,7 @@ def listing(items: Sequence[Any], most: int = 5) -> str:
     return ", ".join(map(str, items[:most])) + rest
 
 
-def coordinates(position: PyTree, chosen: np.ndarray, batch_axes: int = 0) -> str:
+def coordinates(position: PyTree, chosen: Any, batch_axes: int = 0) -> str:
     """The names of the flat coordinates in a mask."""
     labels = Layout.of(position, batch_axes).labels()
     return listing([labels[index] for index in np.flatnonzero(chosen)])

@@ -96,7 +96,7 @@ class Draws:
     def table(self, superchains: Any) -> np.ndarray:
         """The columns of the summary, one in each row."""
 
-        def describe(batch: Quantities) -> list[np.ndarray]:
+        def describe(batch: Quantities) -> list[Any]:
             mean, quantiles = batch.series.mean((1, 2)), batch.quantiles((0.05, 0.5, 0.95))
             return [mean, batch.sd(), *quantiles, batch.mcse(), *batch.convergence(superchains)]
 

@@ -93,7 +93,7 @@ class Fit:
             stats=kept.stats if isinstance(kept, Draws) else {},
             problems=list(status.problems) if status.stage == "done" else [UNFINISHED],
             rejections={f.name.lower(): int(record.tally.faults[f]) for f in Fault if f},
-            superchains=superchains and fetch(superchains.labels).astype(int),
+            superchains=None if superchains is None else np.asarray(superchains.labels, int),
             tempering=record.exchange(),
             seed=sampler.settings.seed,
             tuning=Tuning.of(status.windows, status.events),

@@ -87,8 +87,8 @@ def run(
 
     Args:
         thin: keep one transition in this many, so that there are `steps * thin` in all.
-        observe: `params -> pytree`, to record in place of the positions. It sees constrained values.
-        devices: some of `jax.devices()`, or how many of them. None leaves the chains where they are.
+        observe: `params -> pytree`, of constrained values, to record in place of the positions.
+        devices: some of `jax.devices()`, or how many. None leaves the chains where they are.
     """
     if kernel is None:
         raise TypeError(

@@ -43,7 +43,7 @@ class Slices:
 
         return list(map(one, self.firsts))
 
-    def join(self, parts: Sequence[Chains]) -> Chains:
+    def join(self, parts: Sequence[Chains], rows: Sequence[Rows]) -> tuple[Chains, Rows]:
         def pool(first: Any, *others: Any) -> Any:
             if is_per_chain(first):
                 return self._joined([first, *others], -1)
@@ -55,10 +55,8 @@ class Slices:
 
         tuning = (part._replace(states=None, first=None) for part in parts)
         pooled = jax.tree.map(pool, *tuning, is_leaf=is_per_chain)
-        return pooled._replace(states=self._joined([part.states for part in parts], 0))
-
-    def join_rows(self, parts: Sequence[Rows]) -> Rows:
-        return self._joined(parts, 1)
+        states = self._joined([part.states for part in parts], 0)
+        return pooled._replace(states=states), self._joined(rows, 1)
 
     def _joined(self, parts: Sequence[PyTree], axis: int) -> PyTree:
         xp, repeated = namespace(parts), len(parts) * self.width - self.chains

@@ -42,12 +42,14 @@ class Info(NamedTuple):
     """What one transition reports. Any pytree with an `acceptance_rate` can take its place."""
 
     acceptance_rate: Array
-    accepted: Array | None = None
-    fault: Array | None = None
+    accepted: Any = None
+    fault: Any = None
     n_steps: Array | None = None  # density or gradient evaluations, where that is not one
     displacement: Array | None = None  # from the chain to its proposal
 
-    diverging = property(is_divergent)  # type: ignore[misc]
+    @property
+    def diverging(self) -> Array:
+        return is_divergent(self)
 
 
 class Kernel(Module):
@@ -100,7 +102,7 @@ class Kernel(Module):
         return "key" in inspect.signature(self.init).parameters
 
     def normals_per_step(self, states: Any) -> int | None:
-        """If a step uses only `noise.normals`, their count, so that they can be drawn in advance."""
+        """If a step uses only `noise.normals`, their count, to draw them in advance."""
         return None
 
     def static_evaluations(self) -> int | None:

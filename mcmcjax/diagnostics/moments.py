@@ -53,7 +53,7 @@ class Moments:
         reach = np.where(reach > 0, reach, np.inf) if clipped else None
         moments, length = cls(size, chains), max(draws // max(_BATCHES // chains, 2), 1)
         sums = [power_sums(rows[i : i + length], middle, reach) for i in range(0, draws, length)]
-        moments.sums = Sums(middle, sum(s.sum(1) for s in sums), tuple(s[:2] for s in sums))
+        moments.sums = Sums(middle, np.sum([s.sum(1) for s in sums], 0), tuple(s[:2] for s in sums))
         moments.length, moments.batch_length = draws, length
         return moments
 
@@ -116,7 +116,7 @@ class Moments:
             return np.array([m1 + shift, sd, *unknown, sd / np.sqrt(scores[0]), *scores])
 
     def _parts(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Which batches make up each of some consecutive parts of a chain, and the parts' lengths."""
+        """Which batches make up each of some consecutive parts of a chain, and their lengths."""
         batch, full = np.arange(len(self.sums.batches)), max(self.length // self.batch_length, 1)
         count = min(count, len(batch))
         members = (
@@ -172,8 +172,9 @@ def _convergence(sums: Sums, for_ess: Any, for_rhat: Any, superchains: Superchai
     # The square of a fair coin is constant.
     total = xp.stack([variance, xp.where(of_square > 1e-9 * variance**2, of_square, np.nan)])
 
-    def between(members: Array, lengths: Array, groups: Superchains | None) -> tuple[Array, Array]:
-        """The sum of squares between the parts of the chains or of their groups, and their count."""
+    def between(parts: tuple[Array, Array], groups: Superchains | None) -> tuple[Array, Array]:
+        """The sum of squares between the parts of chains or of groups, and their count."""
+        members, lengths = parts
         (y, square), counts = _in_parts(sums, members), xp.tile(lengths[:, None], (chains, 1, 1))
         if groups is not None:
             y, square, counts = (
@@ -183,9 +184,9 @@ def _convergence(sums: Sums, for_ess: Any, for_rhat: Any, superchains: Superchai
         deviations = xp.stack([y - m1, square - 2 * m1 * y + m1**2 - variance])
         return (counts * deviations**2).sum((1, 2)), (counts > 0).sum()
 
-    squares, units = between(*for_ess, None)
+    squares, units = between(for_ess, None)
     ess = size * total * (units - 1) / squares
-    squares, units = between(*for_rhat, superchains)
+    squares, units = between(for_rhat, superchains)
     # Rounding can take the variance within frozen chains below zero.
     within = xp.maximum(total - squares / size, 0.0)
     rhat = xp.sqrt(1 + squares / size * units / (units - 1) / within)

@@ -160,10 +160,9 @@ def each_quantity(
     if not columns.size:
         return np.empty(shape)
     if isinstance(columns, jax.Array):
-        values = jax.numpy.asarray(
-            statistic(Quantities(jax.numpy.moveaxis(columns, 2, 0).astype(float), short_chains))
-        )
-        return values.reshape((*values.shape[:-1], *shape))
+        batch = Quantities(columns.transpose(2, 0, 1).astype(float), short_chains)
+        traced = jax.numpy.asarray(statistic(batch))
+        return traced.reshape((*traced.shape[:-1], *shape))
     width = max(1, _VALUES_PER_BATCH // (chains * length))
 
     def of_batch(start: int) -> np.ndarray:

@@ -150,7 +150,7 @@ def _scalars_of(info: Any, batch_axes: int) -> Any:
     if not hasattr(info, "_replace"):
         return info
     fields = info._asdict()
-    dropped = {
+    dropped: dict[str, Any] = {
         name: None
         for name, value in fields.items()
         if name == "rungs" or getattr(value, "ndim", 0) > batch_axes

@@ -29,7 +29,7 @@ class BurnIn(NamedTuple):
     def observe(
         self, window: Window, kernel: Any, schedule: Schedule, memory: Scalar, dimension: int
     ) -> tuple[Self, Array, Array]:
-        """Take in a window. Also gives which chains are stalled far from the mass, and which steady."""
+        """Take in a window. Also gives the chains that stalled far out, and the steady ones."""
         xp, elapsed = namespace(window), schedule.elapsed + schedule.length
         if not hasattr(window.states, "log_density"):
             nobody = xp.zeros(len(self.level), bool)

@@ -75,7 +75,7 @@ def initial_states(chains: Chains, target: TracedTarget, positions: PyTree) -> A
 
 
 def evaluator(chains: Chains, target: TracedTarget) -> jax.tree_util.Partial:
-    """A pytree that maps a few positions to their states, in no more memory than the chains take."""
+    """A pytree that maps a few positions to their states, within the chains' memory."""
     return jax.tree_util.Partial(_evaluate, chains, target)
 
 
@@ -93,7 +93,7 @@ def _evaluate(chains: Chains, target: TracedTarget, positions: PyTree) -> Any:
 
 @per_model
 def transition(chains: Chains, target: TracedTarget, drawn: Any) -> tuple[Chains, Any]:
-    """Move every chain once, and let the adapter learn from it. The noise may be `drawn` already."""
+    """Move every chain once, and let the adapter learn from it. Noise may be `drawn` already."""
     return target.run_kernel(_transition, chains, target, drawn)
 
 

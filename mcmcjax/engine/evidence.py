@@ -46,7 +46,7 @@ class Block(NamedTuple):
         )
 
     def examples(self, is_wanted: Array) -> Rows:
-        """Transitions that had one of some faults, evenly picked. Any beyond their count had none."""
+        """Evenly picked transitions with one of some faults. Those past their count are filler."""
         xp, has_fault = namespace(self), is_wanted[self.faults()]
         picks = xp.arange(_EXAMPLES) * xp.maximum(has_fault.sum() // _EXAMPLES, 1)
         index = xp.searchsorted(has_fault.ravel().cumsum(), picks, side="right") % has_fault.size
@@ -100,7 +100,7 @@ class Immobility(NamedTuple):
 
     chains: Array  # in some coordinate
     coordinates: Array  # in some chain
-    is_common: Array  # whether a coordinate moved in no chain
+    is_common: Any  # whether a coordinate moved in no chain
 
 
 class Evidence(NamedTuple):

@@ -51,7 +51,7 @@ def runaway(run: Run, target: Density, evaluate: Callable[[PyTree], Any]) -> Arr
 
 
 def _beyond(tree: PyTree, limit: float) -> Array:
-    distance = abs(1.0 * Layout.of(tree, 1).ravel(tree))
+    distance = namespace(tree).abs(1.0 * Layout.of(tree, 1).ravel(tree))
     has_quorum = (~(distance < limit)).mean(0).max(initial=0) >= _QUORUM
     return has_quorum & ~(distance.max(0) < limit**0.5)
 

@@ -28,7 +28,9 @@ class HMCInfo(NamedTuple):
     n_steps: Array | None = None
     halvings: Array | None = None
 
-    diverging = property(is_divergent)  # type: ignore[misc]
+    @property
+    def diverging(self) -> Array:
+        return is_divergent(self)
 
 
 class Steps(NamedTuple):
@@ -157,7 +159,7 @@ def conclude(
     state, info = metropolis(log_uniform, log_ratio, end.point, start.point)
     return state, HMCInfo(
         info.acceptance_rate,
-        info.accepted,  # type: ignore[arg-type]
+        info.accepted,
         fault=trajectory_fault(start, end),
         energy=start.energy + jnp.where(info.accepted, error, 0.0),
         displacement=end.point.x - start.point.x,

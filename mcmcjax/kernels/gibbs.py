@@ -59,7 +59,9 @@ class GibbsInfo(NamedTuple):
     n_steps: Array
     blocks: dict[str, Any]
 
-    diverging = property(is_divergent)  # type: ignore[misc]
+    @property
+    def diverging(self) -> Array:
+        return is_divergent(self)
 
 
 class Gibbs(Kernel):
@@ -74,7 +76,7 @@ class Gibbs(Kernel):
     order: str
     permutation: Array | None  # of one transition, set by `share`
 
-    # Equinox would flatten the arguments of a generated `__init__`, and names do not sort with tuples.
+    # A generated `__init__` would sort the dict, whose keys mix names and tuples.
     def __init__(self, blocks: Any, order: str = "fixed", permutation: Array | None = None) -> None:
         self.blocks, self.order, self.permutation = blocks, order, permutation
         if self.order not in ("fixed", "random"):

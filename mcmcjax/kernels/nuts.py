@@ -30,7 +30,9 @@ class NUTSInfo(NamedTuple):
     reached_max_treedepth: Array
     displacement: Array  # from the draw to the last point, where any fault was
 
-    diverging = property(is_divergent)  # type: ignore[misc]
+    @property
+    def diverging(self) -> Array:
+        return is_divergent(self)
 
 
 class _Piece(NamedTuple):

@@ -64,7 +64,9 @@ class TemperingInfo(NamedTuple):
     fault: Array | None
     blocks: dict[str, Any] | None
 
-    diverging = property(is_divergent)  # type: ignore[misc]
+    @property
+    def diverging(self) -> Array:
+        return is_divergent(self)
 
 
 class Tempering(Kernel):
