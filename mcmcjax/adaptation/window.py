@@ -56,8 +56,9 @@ class Window(NamedTuple):
         return _weighted_mean(values, self.filled.astype(values.dtype), 0)
 
     def levels(self) -> Array:
-        """Each chain's mean log density."""
-        return namespace(self.states).fmax(self.over_time(self.states.log_density), -LARGEST)
+        """Each chain's mean log density, or mean `level` if its states have one."""
+        levels = getattr(self.states, "level", self.states.log_density)
+        return namespace(levels).fmax(self.over_time(levels), -LARGEST)
 
     def part(self, states: Any, infos: Any) -> Self:
         """The same transitions, as one part of a composite kernel saw them."""

@@ -1,5 +1,6 @@
 """A sampler's progress as plain values: the leaves of its run, and what the host knows."""
 
+import copy
 import dataclasses
 from typing import Any
 
@@ -13,12 +14,15 @@ from mcmcjax.api.remedies import Remedies
 from mcmcjax.api.sampler import Sampler
 from mcmcjax.api.settings import Length
 from mcmcjax.api.status import Status
+from mcmcjax.api.survey.survey import Survey
 from mcmcjax.core.arrays import rebuild
 from mcmcjax.core.machine import fetch
+from mcmcjax.core.mixture import Mixture
 from mcmcjax.diagnostics.moments import Moments, Sums
 from mcmcjax.engine.evidence import Tally
+from mcmcjax.engine.landmarks import Landmarks
 
-RECORDS = Goal, Length, Problem, Remedies, Status, Sums, Tally
+RECORDS = Goal, Landmarks, Length, Mixture, Problem, Remedies, Status, Sums, Survey, Tally
 
 
 def snapshot(sampler: Sampler) -> dict[str, Any]:
@@ -39,8 +43,9 @@ def restore(sampler: Sampler, saved: dict[str, Any], groups: dict[str, Any]) -> 
     """Put a new sampler where a snapshot stood, with the draws in `groups`."""
     status, backend = saved["status"], sampler.backend
     # The same steps as the first time give the run its structure.
-    if status.is_halving:
-        sampler.use_kernel(None)
+    if status.is_halving or status.jumps:
+        sampler.status = copy.copy(status)
+        sampler.change_kernel()
         sampler.start_warm_up()
     if status.stage != "warmup" and sampler.status.stage == "warmup":
         sampler.start_sampling()

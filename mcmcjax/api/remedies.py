@@ -4,13 +4,16 @@ from typing import Literal, NamedTuple, Self
 
 from mcmcjax.api.checks.health import Health
 from mcmcjax.api.checks.symptoms import TOLERATED_DIVERGENCES, lasting_problem
+from mcmcjax.api.describe import listing
 from mcmcjax.api.settings import Settings
+from mcmcjax.api.survey.sketch import MOST_COMPONENTS
 from mcmcjax.core.arrays import PyTree
 from mcmcjax.core.kernel import Kernel
+from mcmcjax.core.mixture import Mixture
 from mcmcjax.kernels.automatic import CAUTIOUS_ACCEPTANCE, automatic_kernel, trajectory_kernels
 from mcmcjax.kernels.tempering import Tempering
 
-type Remedy = Literal["caution", "halving", "retuning"]
+type Remedy = Literal["caution", "halving", "retuning", "jumps"]
 
 _SLOW = 10  # times the length that a well-tuned kernel would need
 _SYMPTOMS = {
@@ -30,7 +33,7 @@ class Remedies(NamedTuple):
     """The changes that are left, each for one use, and the last that was made.
 
     The automatic sampler answers sharp curvature with smaller steps, which needs no new program,
-    and then with `HalvingHMC`. A named kernel stays what it is, and is only tuned again if the run
+    and then with `HalvingHMC`, and separate modes with jumps. A named kernel stays what it is, and is only tuned again if the run
     must converge.
     """
 
@@ -49,13 +52,25 @@ class Remedies(NamedTuple):
             "caution": has_open_aim or (isinstance(kernel, Tempering) and kernel.kernel is None),
             "halving": has_open_aim and kernel is None,
             "retuning": settings.warmup is None,
+            "jumps": kernel is None,
         }
         return cls(tuple(remedy for remedy, is_allowed in allowed.items() if is_allowed))
 
     @property
     def thoroughness(self) -> int:
         """How many times the usual length the windows of tuning should be."""
-        return {None: 1, "caution": 2}.get(self.last, 4)
+        return {None: 1, "jumps": 1, "caution": 2}.get(self.last, 4)
+
+    def for_jumps(self, mixture: Mixture | None) -> tuple[Self, str] | None:
+        """The remedies and the event, if the run may change to jumps between some components."""
+        if "jumps" not in self.left or mixture is None or len(mixture.means) > MOST_COMPONENTS:
+            return None
+        weights = listing([f"{weight:.2g}" for weight in sorted(mixture.weights, reverse=True)])
+        event = (
+            f"added jumps between {len(mixture.means)} modes or tails, of rough weights {weights}."
+        )
+        # The trouble so far may have come from the modes, so the other remedies start afresh.
+        return type(self)(("caution", "halving"), "jumps"), event
 
     def after(self, health: Health, least_length: int) -> tuple[Self, str] | None:
         """The remedies once one has been chosen for the draws so far, and that event in words."""
@@ -65,6 +80,7 @@ class Remedies(NamedTuple):
             # Slow mixing alone is no sign of curvature, but it is after divergences.
             "halving": "caution" not in self.left and kind != "multimodal",
             "retuning": True,
+            "jumps": False,
         }
         remedy = next((remedy for remedy in self.left if suits[remedy]), None)
         if kind not in _SYMPTOMS or remedy is None:

@@ -16,8 +16,9 @@ from mcmcjax.adaptation.window import Phase
 from mcmcjax.api.backend import Backend, Running
 from mcmcjax.api.checks.faults import find_fault, read_block
 from mcmcjax.api.checks.float32 import find_changed_model
+from mcmcjax.api.checks.health import Health
 from mcmcjax.api.checks.round_off import find_round_off
-from mcmcjax.api.checks.symptoms import final_problems
+from mcmcjax.api.checks.symptoms import final_problems, lasting_problem
 from mcmcjax.api.describe import listing
 from mcmcjax.api.goal import Goal
 from mcmcjax.api.model import Model
@@ -27,16 +28,27 @@ from mcmcjax.api.remedies import Remedies
 from mcmcjax.api.settings import Length, Settings, default_budget
 from mcmcjax.api.starts import Starts
 from mcmcjax.api.status import Status
+from mcmcjax.api.survey.survey import Survey
 from mcmcjax.api.tuning import Reading
 from mcmcjax.core.arrays import cast_floats, take
 from mcmcjax.core.euclidean import completed
 from mcmcjax.core.kernel import Kernel
+from mcmcjax.core.machine import fetch
 from mcmcjax.engine.blocks import block_length
 from mcmcjax.engine.chains import Chains
 from mcmcjax.engine.evidence import Block, Tally
-from mcmcjax.engine.run import Run, end_window, start_sampling, start_warm_up, with_adapter
+from mcmcjax.engine.landmarks import Landmarks
+from mcmcjax.engine.run import (
+    Run,
+    end_window,
+    start_sampling,
+    start_warm_up,
+    window_block,
+    with_adapter,
+)
 from mcmcjax.engine.schedule import Schedule
 from mcmcjax.kernels.automatic import automatic_kernel, cautious
+from mcmcjax.kernels.jumps import ModeJumps
 from mcmcjax.tracing.advice import explaining
 
 _WARM_UP_SHARE = 0.5  # of the budget that is left
@@ -66,10 +78,13 @@ class Sampler:
         with explaining("The log density, or a function of the kernel,"):
             states = starts.states(self.backend, chains, rng)
             self.run = Run(chains._replace(states=states), starts.superchains, states.position)
-            self.use_kernel(chains.kernel)
+            self._use_kernel(chains.kernel)
             self.record = Record.empty(self.backend, self.run, settings.keep)
         remedies = Remedies.of(model.source.kernel, self._position, settings)
         self.status = Status(Goal.of(settings.length, self.record, settings.thin), remedies)
+        if settings.warmup != 0:
+            init = self._position if starts.disperse else None
+            self.status.survey = Survey.start(self.backend, self.run.chains, init)
         (self.start_sampling if settings.warmup == 0 else self.start_warm_up)()
 
     def steps(self) -> Iterator[Step]:
@@ -101,9 +116,18 @@ class Sampler:
         twin._plan_draws(spent=self.backend.evaluations)
         return twin
 
-    def use_kernel(self, kernel: Kernel | None) -> None:
-        """Go on from the same states with an untuned kernel. None is the halving one."""
-        kernel = kernel or automatic_kernel(self._position, halving=True)
+    def change_kernel(self) -> None:
+        """Go on from the same positions with the automatic kernel that the status calls for."""
+        status, chains = self.status, self.run.chains
+        kernel = automatic_kernel(self._position, status.is_halving)
+        if status.jumps:
+            kernel = cast_floats(ModeJumps(kernel, status.survey.mixture), self.model.dtype)
+            chains = chains._replace(kernel=kernel, adapter=Adapter())
+            states = self.backend.states_at(chains, fetch(chains.states).position)
+            self.run = self.run._replace(chains=chains._replace(states=states))
+        self._use_kernel(kernel)
+
+    def _use_kernel(self, kernel: Kernel) -> None:
         chains = self.run.chains._replace(kernel=kernel, adapter=Adapter())
         if self.settings.warmup == 0:
             kernel = cast_floats(completed(kernel, chains.states), self.model.dtype)
@@ -117,12 +141,13 @@ class Sampler:
         limit, spent = self._budget(is_open_ended=steps is None), backend.evaluations
         status.limit = spent + _WARM_UP_SHARE * (limit - spent) if steps is None else limit
         status.stage, status.window = "warmup", Tally()
+        status.survey = status.survey._replace(depth=0, visits=0.0)
         schedule = Schedule.of(steps, status.remedies.thoroughness)
         self.run = backend.call(
             start_warm_up, self.run, schedule, backend.blank_rows(self.run.chains)
         )
         self.record = Record.empty(backend, self.run, self.settings.keep)
-        backend.prepare(_end_window, self.run, backend.evaluator(self.run.chains))
+        backend.prepare(self._end_window, self.run, backend.evaluator(self.run.chains))
 
     def start_sampling(self) -> None:
         # Only the automatic sampler answers streaks of rejections.
@@ -161,9 +186,10 @@ class Sampler:
             return self.start_sampling()
 
         ended = self.run
-        self.run, moved, before = backend.call(_end_window, ended, backend.evaluator(ended.chains))
+        self.run, *results = backend.call(self._end_window, ended, backend.evaluator(ended.chains))
         assert self.run.warm_up is not None
-        moved, before, following = jax.device_get((moved, before, self.run.warm_up.schedule))
+        moved, before, landmarks, following = backend.fetch((*results, self.run.warm_up.schedule))
+        status.survey = status.survey.with_landmarks(landmarks)
         settings = float(before.step_size), float(before.trajectory_length)
         status.windows += (
             (phase.name.lower(), length, *settings, status.window.acceptance / length),
@@ -171,7 +197,8 @@ class Sampler:
         status.window, is_over = Tally(), following.phase == Phase.SAMPLE
         if which := listing(np.flatnonzero(moved).tolist()):
             status.note(f"moved chains {which} out of regions of negligible mass.")
-        if is_over if self.settings.warmup else (phase, following.tuned) == (Phase.TUNE, 1):
+        is_tuned = is_over if self.settings.warmup else (phase, following.tuned) == (Phase.TUNE, 1)
+        if is_tuned and not status.jumps:
             status.fault = find_round_off(backend, ended)
         if is_over or status.fault:
             self.start_sampling()
@@ -196,23 +223,31 @@ class Sampler:
         self.record.kept.reserve(draws or end)
         expected = (draws or max(end, goal.expected)) * thin
         steps = 0 if status.is_halted else end * thin - self.record.tally.steps
+        longest = None
         for block, tally in self._blocks(Phase.SAMPLE, steps, launch, length):
+            longest = longest if longest and longest.steps > block.steps else block
+            status.survey = status.survey.counting(backend, block)
             self.record = self.record.add(self.run, block.rows, tally, thin)
             if self.settings.warmup == 0 and self.record.length == end and not status.fault:
                 status.fault = find_changed_model(backend, block)
             yield Step(Phase.SAMPLE, tally, self.record.tally.steps, expected, goal.convergence)
             if status.is_halted:
                 break
-        self._judge(is_short=self.record.length < end)
+        self._judge(longest, is_short=self.record.length < end)
 
-    def _judge(self, is_short: bool) -> None:
-        """Go on drawing, tune again, or end the run."""
+    def _judge(self, block: Block | None, is_short: bool) -> None:
+        """Go on drawing, tune again, or end the run, given one of the latest blocks."""
         status, goal, record = self.status, self.status.goal, self.record
         is_whole, spent = record.length == goal.wanted.draws, self.backend.evaluations
         health = goal.health(record, is_last := status.is_halted or is_short or is_whole)
         # Starting over takes at least as much again.
         can_start_over = 2 * spent < status.limit and not status.fault
-        if can_start_over and (change := status.remedies.after(health, goal.least)):
+        change = status.remedies.after(health, goal.least) if can_start_over else None
+        if block and not status.fault and self._finds_regions(block, health, bool(change)):
+            if can_start_over and (jumping := status.remedies.for_jumps(status.survey.mixture)):
+                return self._start_over(*jumping)
+            status.survey = status.survey.counting(self.backend, block)
+        if change:
             return self._start_over(*change)
         if is_whole:
             status.goal = goal._replace(stopped_by=f"{record.length} draws a chain")
@@ -221,11 +256,26 @@ class Sampler:
         else:
             status.goal = goal.after(health, spent, status.limit)
         if stopped_by := status.goal.stopped_by:
-            status.problems = (
-                (status.fault,) if status.fault else final_problems(health, stopped_by)
-            )
+            problems = (status.fault,) if status.fault else final_problems(health, stopped_by)
+            status.problems = problems or tuple(filter(None, [status.survey.problem(health)]))
             status.stage = "done"
             record.kept.release()
+
+    def _finds_regions(self, block: Block, health: Health, starts_over: bool) -> bool:
+        """Survey the target if the draws call for it, and say whether it has several regions."""
+        survey = self.status.survey
+        # Chains that each stay in one region for the whole run are worth about one draw each.
+        is_slow = health.growth > 2 or health.ess < 3 * self.record.chains
+        depth = 2 if is_slow or starts_over or lasting_problem(health) else 1
+        if survey.mixture is None and (starts_over or depth > survey.depth or health.converged):
+            self.status.survey = survey.after(self.backend, self.run.chains, block, depth)
+            return self.status.survey.mixture is not None
+        return False
+
+    @property
+    def _end_window(self) -> Callable[..., Any]:
+        is_surveyed = self.status.survey.seen is not None and not self.status.jumps
+        return _end_window_with_landmarks if is_surveyed else _end_window
 
     def _start_over(self, remedies: Remedies, event: str) -> None:
         self.status.note(event)
@@ -233,9 +283,10 @@ class Sampler:
         if remedies.last == "caution":
             kernel = self.backend.call(cautious, chains.kernel)
             self.run = self.run._replace(chains=chains._replace(kernel=kernel))
-        elif remedies.last == "halving":
-            self.status.is_halving = True
-            self.use_kernel(None)
+        elif remedies.last != "retuning":
+            self.status.is_halving = remedies.last == "halving"
+            self.status.jumps |= remedies.last == "jumps"
+            self.change_kernel()
         self.start_warm_up()
 
     def _blocks(
@@ -281,9 +332,15 @@ class Sampler:
         return time.perf_counter() - self.backend.compile_seconds
 
 
-def _end_window(run: Run, evaluate: Any) -> tuple[Run, Any, Reading]:
+def _end_window(run: Run, evaluate: Any) -> tuple[Run, Any, Reading, Landmarks | None]:
     following, moved = end_window(run, evaluate)
-    return following, run.chains.sharding.place(moved), Reading.of(run)
+    return following, run.chains.sharding.place(moved), Reading.of(run), None
+
+
+def _end_window_with_landmarks(run: Run, evaluate: Any) -> tuple[Run, Any, Reading, Landmarks]:
+    following, moved, reading, _ = _end_window(run, evaluate)
+    landmarks = Landmarks.of(window_block(run), following.chains.kernel.covariance)
+    return following, moved, reading, run.chains.sharding.place(landmarks)
 
 
 _start_with_streaks = functools.partial(start_sampling, follows_streaks=True)

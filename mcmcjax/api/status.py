@@ -7,6 +7,7 @@ from typing import Any
 from mcmcjax.api.goal import Goal
 from mcmcjax.api.problems import Problem
 from mcmcjax.api.remedies import Remedies
+from mcmcjax.api.survey.survey import Survey
 from mcmcjax.engine.evidence import Tally
 
 
@@ -21,6 +22,8 @@ class Status:
     clock: int = 0
     evaluations_per_step: float = 1.0  # of one chain, in the latest block
     is_halving: bool = False
+    jumps: bool = False  # between the components of the survey's mixture
+    survey: Survey = Survey()  # noqa: RUF009
     window: Tally = Tally()  # noqa: RUF009
     windows: tuple[tuple[Any, ...], ...] = ()
     events: tuple[str, ...] = ()

@@ -116,3 +116,10 @@ def like[T](tree: T, model: T) -> T:
 def as_columns(mask: Array, leaf: Array) -> Array:
     """A mask over the leading axes of a leaf, shaped to broadcast against it."""
     return mask[(..., *[None] * (np.ndim(leaf) - mask.ndim))] if np.ndim(mask) else mask
+
+
+def log_sum(values: Array, axis: Any) -> Array:
+    """The log of the sum of the exponentials."""
+    xp = namespace(values)
+    top = xp.nan_to_num(values.max(axis, keepdims=True), posinf=0.0, neginf=0.0)
+    return xp.log(xp.exp(values - top).sum(axis)) + top.squeeze(axis)

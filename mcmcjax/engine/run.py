@@ -116,10 +116,10 @@ def absorb(run: Run, block: Block) -> tuple[Run, Tally]:
 
 
 def window_block(run: Run) -> Block:
-    """The rows of the current window, for the host."""
+    """The rows of the current window."""
     assert run.warm_up is not None
-    schedule = jax.device_get(run.warm_up.schedule)
-    return Block(run.warm_up.rows, int(schedule.done // _stride(run.chains, schedule)))
+    schedule = run.warm_up.schedule
+    return Block(run.warm_up.rows, schedule.done // _stride(run.chains, schedule))
 
 
 def _window(run: Run) -> Window:

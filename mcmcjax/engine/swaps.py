@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mcmcjax.core.arrays import Array, like, namespace
+from mcmcjax.core.arrays import Array, like, log_sum, namespace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,7 @@ class SwapTotals(NamedTuple):
         batch = xp.sqrt(self.steps + xp.arange(len(filled))).astype(int) // 2 % len(self.counts)
         members = (batch == xp.arange(len(self.counts))[:, None]) & filled[:, 0]
         up, down = (
-            xp.logaddexp(total, _log_sum(xp.where(members[..., None, None], new, -np.inf), 1))
+            xp.logaddexp(total, log_sum(xp.where(members[..., None, None], new, -np.inf), 1))
             for total, new in ((self.log_up, swaps.log_up), (self.log_down, swaps.log_down))
         )
         rates = self.rates + xp.where(filled, swaps.rate.mean(1), 0).sum(0)
@@ -71,15 +71,9 @@ class SwapTotals(NamedTuple):
     def summary(self) -> tuple[Array, Array, Array, Array]:
         """The fields of `Exchange`. The evidence is by a geometric bridge (Meng and Wong 1996)."""
         xp = namespace(self)
-        total_up, total_down = _log_sum(self.log_up, (0, 1)), _log_sum(self.log_down, (0, 1))
+        total_up, total_down = log_sum(self.log_up, (0, 1)), log_sum(self.log_down, (0, 1))
         influence = (xp.exp(self.log_up - total_up) - xp.exp(self.log_down - total_down)).sum(-1)
         units = (self.counts > 0).sum() * self.log_up.shape[1]
         error = xp.sqrt((influence**2).sum() * units / (units - 1))
         rates = self.rates / xp.maximum(self.steps, 1)
         return rates, self.round_trips, (total_up - total_down).sum(), error
-
-
-def _log_sum(values: Array, axis: Any) -> Array:
-    xp = namespace(values)
-    top = xp.nan_to_num(values.max(axis, keepdims=True), posinf=0.0, neginf=0.0)
-    return xp.log(xp.exp(values - top).sum(axis)) + top.squeeze(axis)

@@ -84,7 +84,7 @@ def _is_drawn_whole(counts: np.ndarray) -> bool:
     return np.log(counts).sum() <= math.log(MOST_VALUES + 0.5)
 
 
-def _pick(uniform: Array, log_weights: Array) -> tuple[Array, Array]:
+def pick(uniform: Array, log_weights: Array) -> tuple[Array, Array]:
     """An index drawn in proportion to the weights, and the log of their sum."""
     top = log_weights.max()
     totals = jnp.exp(log_weights - top).cumsum()
@@ -100,7 +100,7 @@ def _draw_whole(
 ) -> tuple[Array, Array, Array, int]:
     candidates = jnp.asarray(lowest + np.array(list(np.ndindex(*counts.astype(int)))), z.dtype)
     values = evaluate(candidates)
-    index, _ = _pick(noise.uniforms(1, current.dtype)[0], _usable(values))
+    index, _ = pick(noise.uniforms(1, current.dtype)[0], _usable(values))
     return candidates[index], values[index], jnp.nanmax(values), len(candidates)
 
 
@@ -124,8 +124,8 @@ def _sweep(
         log_weights = jnp.where(shifts < count, _usable(values), -jnp.inf)
 
         # Propose one of the other values by its weight, and compare the weights left behind.
-        index, log_there = _pick(uniform[0], log_weights)
-        _, log_back = _pick(uniform[0], jnp.where(shifts == index + 1, current, log_weights))
+        index, log_there = pick(uniform[0], log_weights)
+        _, log_back = pick(uniform[0], jnp.where(shifts == index + 1, current, log_weights))
         # Equal weights must not always swap, or a sweep would cycle.
         log_ratio = log_there - log_back
         moves = jnp.log(uniform[1]) < jnp.minimum(log_ratio, log_ratio / 2 + math.log(0.75))

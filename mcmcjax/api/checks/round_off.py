@@ -11,6 +11,7 @@ from mcmcjax.api.checks.float32 import TOLERATED_NOISE, find_changed_model, some
 from mcmcjax.api.problems import Problem
 from mcmcjax.core.arrays import is_continuous
 from mcmcjax.core.euclidean import Point
+from mcmcjax.core.machine import fetch
 from mcmcjax.engine.chains import Chains
 from mcmcjax.engine.run import Run, window_block
 
@@ -20,7 +21,10 @@ _LINE = np.linspace(-0.1, 0.1, 9)
 
 def find_round_off(backend: Backend, run: Run) -> Problem | None:
     """Measure the round-off where the chains stood in the run's window, once they have burnt in."""
-    block = window_block(run)
+    assert run.warm_up is not None
+    block = window_block(
+        run._replace(warm_up=run.warm_up._replace(schedule=fetch(run.warm_up.schedule)))
+    )
     changed = find_changed_model(backend, block)
     if changed or not hasattr(run.chains.states, "log_density"):
         return changed

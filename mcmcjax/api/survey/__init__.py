@@ -1,0 +1,1 @@
+"""Weighing what a run has seen: its modes, and the tails beyond its draws."""

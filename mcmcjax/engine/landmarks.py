@@ -1,0 +1,48 @@
+"""The points of a block that a normal would least explain, which stay on record."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from mcmcjax.core.arrays import LARGEST, Array, namespace
+from mcmcjax.core.preconditioner import Preconditioner
+from mcmcjax.engine.evidence import Block
+
+# A point is of no account if even a generous volume leaves it this far short of the usual log mass.
+NEGLIGIBLE = 12.0
+_FAR_POINTS, _HIGH_POINTS = 6, 2
+
+
+class Landmarks(NamedTuple):
+    """Flat positions, and their log densities."""
+
+    x: Array
+    log_density: Array
+
+    @classmethod
+    def of(cls, block: Block, covariance: Preconditioner) -> Self:
+        """Of some chains, the point furthest above a normal's density. Of a few, the highest."""
+        xp, states = namespace(block), block.rows.states
+        last = states.x[block.steps - 1]
+        squares = (covariance.inverse(states.x - last.mean(0)) ** 2).sum(-1)
+        log_density = xp.where(block.filled, xp.fmax(states.log_density, -LARGEST), -LARGEST)
+        mass = log_mass_bound(log_density, squares, last.shape[1])
+        counts = mass > xp.median(mass[block.steps - 1]) - NEGLIGIBLE
+        surprise = xp.where(counts, log_density + squares / 2, -LARGEST)
+
+        def best(scores: Array, count: int) -> tuple[Array, Array]:
+            chains = xp.argsort(-scores.max(0))[:count]
+            return scores.argmax(0)[chains], chains
+
+        pairs = zip(best(surprise, _FAR_POINTS), best(log_density, _HIGH_POINTS), strict=True)
+        index = tuple(map(xp.concatenate, pairs))
+        return cls(states.x[index], log_density[index])
+
+    def plus(self, other: Self) -> Self:
+        return type(self)(*map(np.concatenate, zip(self, other, strict=True)))
+
+
+def log_mass_bound(log_density: Array, squares: Array, dimension: int) -> Array:
+    """The log mass, if the density were this high all round at a point's whitened distance."""
+    xp = namespace(log_density, squares)
+    return log_density + dimension / 2 * xp.log(xp.maximum(squares, dimension))
