@@ -1,6 +1,7 @@
 """Constraints: smooth maps from the whole real line onto a parameter's support.
 
-Vector and matrix constraints act on the last axes, so any leading axes are a batch.
+Vector and matrix constraints act on the last axes, so any leading axes are a batch. Rounding never
+puts a parameter on its bound, where a density may have a pole.
 """
 
 import math
@@ -8,7 +9,7 @@ import math
 import numpy as np
 
 from mcmcjax.core.arguments import whole_number
-from mcmcjax.core.arrays import Array, Scalar, is_traced, namespace
+from mcmcjax.core.arrays import Array, Scalar, is_continuous, is_traced, namespace
 from mcmcjax.core.constraint import Constraint, Integer, Real
 
 __all__ = [
@@ -32,7 +33,10 @@ class _Positive(Constraint):
     requirement = "above zero"
 
     def constrain(self, u: Array) -> tuple[Array, Scalar]:
-        return namespace(u).exp(u), u.sum()
+        return _off_bound(namespace(u).exp(u), 0.0, 1), u.sum()
+
+    def nearness(self, u: Array) -> Array:
+        return u / _log_gap(u, 0.0)
 
     def unconstrain(self, x: Array) -> Array:
         return namespace(x).log(x)
@@ -46,7 +50,11 @@ class _OneSided(Constraint):
     requirement = "strictly inside its bound"
 
     def constrain(self, u: Array) -> tuple[Array, Scalar]:
-        return self.bound + self.side * namespace(u).exp(u), u.sum()
+        x = self.bound + self.side * namespace(u).exp(u)
+        return _off_bound(x, self.bound, self.side), u.sum()
+
+    def nearness(self, u: Array) -> Array:
+        return _nearness(u, _log_gap(u, self.bound))
 
     def unconstrain(self, x: Array) -> Array:
         return namespace(self, x).log(self.side * (x - self.bound))
@@ -63,7 +71,16 @@ class _Interval(Constraint):
         xp = namespace(self, u)
         width = self.upper - self.lower
         log_share = -xp.logaddexp(0.0, -u)
-        return self.lower + width * xp.exp(log_share), xp.sum(xp.log(width) + 2 * log_share - u)
+        # Measuring from the nearer bound keeps the digits of the distance to it.
+        distance = width * xp.exp(xp.where(u > 0, log_share - u, log_share))
+        x = xp.where(u > 0, self.upper - distance, self.lower + distance)
+        x = _off_bound(_off_bound(x, self.lower, 1), self.upper, -1)
+        return x, xp.sum(xp.log(width) + 2 * log_share - u)
+
+    def nearness(self, u: Array) -> Array:
+        xp = namespace(self, u)
+        log_gap = xp.where(u > 0, _log_gap(u, self.upper), _log_gap(u, self.lower))
+        return _nearness(-xp.abs(u), log_gap - xp.log(self.upper - self.lower))
 
     def unconstrain(self, x: Array) -> Array:
         xp = namespace(self, x)
@@ -82,7 +99,10 @@ class _Simplex(Constraint):
         logits = xp.concatenate([u - total / (size + size**0.5), -total / size**0.5], axis=-1)
         logits = logits - logits.max(-1, keepdims=True)
         log_x = logits - xp.log(xp.exp(logits).sum(-1, keepdims=True))
-        return xp.exp(log_x), xp.sum(log_x + math.log(size) / (2 * size))
+        return _off_bound(xp.exp(log_x), 0.0, 1), xp.sum(log_x + math.log(size) / (2 * size))
+
+    def nearness(self, u: Array) -> Array:
+        return namespace(u).log(self.constrain(u)[0]) / _log_gap(u, 0.0)
 
     def unconstrain(self, x: Array) -> Array:
         xp = namespace(x)
@@ -113,7 +133,7 @@ class _PositiveOrdered(Constraint):
     requirement = "positive and strictly increasing along its last axis"
 
     def constrain(self, u: Array) -> tuple[Array, Scalar]:
-        return namespace(u).exp(u).cumsum(-1), u.sum()
+        return _off_bound(namespace(u).exp(u), 0.0, 1).cumsum(-1), u.sum()
 
     def unconstrain(self, x: Array) -> Array:
         xp = namespace(x)
@@ -162,6 +182,32 @@ class _CholeskyCovariance(Constraint):
         rows, columns = np.tril_indices(x.shape[-1])
         entries, on_diagonal = x[..., rows, columns], rows == columns
         return xp.where(on_diagonal, xp.log(xp.where(on_diagonal, entries, 1.0)), entries)
+
+
+def _gap(like: Array, bound: Scalar) -> Array:
+    """The least distance from a bound, in the precision of an array. It leaves room for 1/gap."""
+    limits = np.finfo(like.dtype if is_continuous(like) else float)
+    return (
+        namespace(bound)
+        .maximum(limits.epsneg * abs(bound), 1024 * limits.tiny)
+        .astype(limits.dtype)
+    )
+
+
+def _log_gap(like: Array, bound: Scalar) -> Array:
+    return namespace(bound).log(_gap(like, bound))
+
+
+def _nearness(log_distance: Array, log_gap: Array) -> Array:
+    return log_distance / namespace(log_gap).minimum(log_gap, -1.0)
+
+
+def _off_bound(x: Array, bound: Scalar, side: int) -> Array:
+    """x, or the nearest number to the bound on its side. `where` keeps a NaN out of the gradient."""
+    xp, gap = namespace(x, bound), _gap(x, bound)
+    # Above a power of two the numbers are twice as far apart as below it.
+    edge = xp.where(bound + side * gap == bound, bound + 2 * side * gap, bound + side * gap)
+    return xp.where(x < edge if side > 0 else x > edge, edge.astype(x.dtype), x)
 
 
 def _fill_lower_triangle(entries: Array, offset: int) -> Array:

@@ -145,7 +145,9 @@ def _diagonal_fit(cloud: Cloud, floor: Array) -> Array:
     xp = namespace(cloud)
     sd = cloud.apply(lambda v: xp.sqrt((v**2).sum((0, 1))))
     product = 1.0 if sd.gradient is None else xp.maximum(sd.x * sd.gradient, floor)
-    return xp.where(sd.x > 0, xp.minimum(sd.x / xp.sqrt(product), LARGEST), 1.0)
+    # A coordinate that stood still while others moved took steps below its own round-off.
+    unmoved = xp.where((sd.x > 0).any(), BURN_IN_PRODUCT_FLOOR**-0.5, 1.0)
+    return xp.where(sd.x > 0, xp.minimum(sd.x / xp.sqrt(product), LARGEST), unmoved)
 
 
 def _dense_fit(cloud: Cloud, window: Window, draws: Array) -> Array:

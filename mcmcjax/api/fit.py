@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from mcmcjax.api.deadline import Deadline
 from mcmcjax.api.draws import Draws
 from mcmcjax.api.problems import Problem
 from mcmcjax.api.sampler import Sampler
@@ -80,11 +81,11 @@ class Fit:
     _table: np.ndarray | None
     target: Any = None
     _sampler: Sampler | None = None
-    _extend: Callable[[Length], Fit] | None = None
+    _extend: Callable[[Length, Deadline], Fit] | None = None
     _length: int = 0
 
     @classmethod
-    def of(cls, sampler: Sampler, extend: Callable[[Length], Fit] | None = None) -> Fit:
+    def of(cls, sampler: Sampler, extend: Callable[[Length, Deadline], Fit] | None = None) -> Fit:
         record, status, backend = sampler.record, sampler.status, sampler.backend
         kept, superchains = record.kept, sampler.run.superchains
         kernel_name = type(sampler.run.chains.kernel).__name__
@@ -183,6 +184,7 @@ class Fit:
         draws: int | None = None,
         ess: float | None = None,
         max_evaluations: int | None = None,
+        max_seconds: float | None = None,
     ) -> Fit:
         """A new fit with `draws` more draws a chain, or with as many as reach `ess` in all."""
         if self._extend is None:
@@ -192,7 +194,7 @@ class Fit:
         if (draws is None) == (ess is None):
             raise ValueError("Give either draws or ess.")
         total = None if draws is None else self._length + whole_number("draws", draws, minimum=1)
-        return self._extend(Length.checked(ess, total, max_evaluations))
+        return self._extend(Length.checked(ess, total, max_evaluations), Deadline(max_seconds))
 
     def to_arviz(
         self,
@@ -206,7 +208,8 @@ class Fit:
 
         `log_likelihood` is pointwise: arrays with axes (chain, draw, ...), or a function of one
         entry of `draws`, and of the data if the call had any.
-        Other groups, such as `observed_data`, are dicts of arrays.
+        Other groups, such as `observed_data`, are dicts of arrays. Many short chains get the
+        coordinate `superchain`, for `arviz_stats.rhat_nested`.
         """
         if self.draws is None:
             raise ValueError('ArviZ needs draws, and this run had keep="moments".')
@@ -220,12 +223,15 @@ class Fit:
         for name in set(given).difference(*groups.values()):
             raise ValueError(f"dims names {name!r}, which is none of {list(groups['posterior'])}.")
         dims = _for_xarray(self.axes.get("dims", {})) | given
-        return extras.require("arviz_base", extra="arviz").from_dict(
+        tree = extras.require("arviz_base", extra="arviz").from_dict(
             groups,
             coords=_for_xarray(self.axes.get("coords", {})) | _for_xarray(coords or {}),
             dims={name: list(map(_without_slash, axes)) for name, axes in dims.items()},
             check_conventions=False,
         )
+        if self.superchains is not None:
+            tree["posterior"].coords["superchain"] = "chain", self.superchains
+        return tree
 
 
 def pointwise(function: Callable[..., PyTree], draws: PyTree, target: Any) -> PyTree:

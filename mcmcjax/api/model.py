@@ -21,10 +21,12 @@ from mcmcjax.tracing import casts, entries
 from mcmcjax.tracing.advice import explaining
 from mcmcjax.tracing.broadcasts import check_broadcasts
 from mcmcjax.tracing.fingerprint import digest
+from mcmcjax.tracing.gradients import check_gradient
 from mcmcjax.tracing.indices import check_indices, trial_positions
 from mcmcjax.tracing.jaxprs import equations
 from mcmcjax.tracing.overflow import check_overflow
 from mcmcjax.tracing.program import Program
+from mcmcjax.tracing.saturation import saturated
 from mcmcjax.tracing.target import TracedTarget, describe_kernel
 
 _VECTORS_OF_A_KERNEL = 16
@@ -131,6 +133,12 @@ class Model:
             for equation in equations(self.traced.density.code.jaxpr)
         )
 
+    @functools.cached_property
+    def saturated(self) -> Program | None:
+        """The density without overflow and underflow, if it can have any."""
+        with working_precision(self.dtype):
+            return saturated(self.traced.density)
+
     def check(self) -> bool:
         """Refuse a density that JAX would read otherwise than it is meant.
 
@@ -140,6 +148,8 @@ class Model:
         positions = trial_positions(self.target, self.source.position)
         if self.dtype == FLOAT64:
             check_overflow(self.traced.density, self.target, positions)
+        if self.traced.gradient and getattr(self.source.kernel, "uses_gradient", True):
+            check_gradient(self.traced.density, self.traced.gradient, positions)
         return check_indices(self.traced.density, self.target, positions)
 
     def digests(self) -> dict[str, str | None]:

@@ -12,6 +12,7 @@ type Kind = Literal[
     "nan_proposal",
     "non_finite",
     "not_converged",
+    "out_of_time",
     "round_off",
     "stuck",
     "unfinished",

@@ -1,6 +1,7 @@
 """The function that most users call."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 
 import jax
 
+from mcmcjax.api.deadline import Deadline
 from mcmcjax.api.fit import Fit
 from mcmcjax.api.identity import identity
 from mcmcjax.api.model import Model, Source, traceable_models
@@ -21,6 +23,7 @@ from mcmcjax.api.storage import Storage
 from mcmcjax.core.arrays import PyTree, take
 from mcmcjax.core.kernel import Kernel, check_kernel
 from mcmcjax.core.target import Target
+from mcmcjax.tracing.advice import explaining_runtime_errors
 
 _PACKAGE = str(Path(__file__).parent)
 DEFAULT_ESS = 1000
@@ -39,6 +42,7 @@ def sample(
     draws: int | None = None,
     warmup: int | None = None,
     max_evaluations: int | None = None,
+    max_seconds: float | None = None,
     seed: Any = None,
     thin: int = 1,
     observe: Callable[[PyTree], PyTree] | None = None,
@@ -68,6 +72,8 @@ def sample(
         warmup: transitions of warm-up. None for as many as it takes; 0 runs the kernel as given.
         max_evaluations: the budget of density or gradient evaluations over all chains. None for
             10¹¹/(200 + the count of parameters and data), and at least 100,000 a chain.
+        max_seconds: after this long, compiling included, stop at the end of a block and raise
+            `SamplingError`. A store can then be resumed.
         seed: an int or a JAX key. None for fresh entropy, recorded as `fit.seed`.
         thin: keep one draw in this many.
         observe: `params -> pytree`, the quantities to record and judge in place of the parameters.
@@ -78,6 +84,7 @@ def sample(
             and moves to float64 if round-off matters.
         devices: some of `jax.devices()`, or how many of them, to share the chains. None for all.
     """
+    deadline = Deadline(max_seconds)
     if draws is not None and ess not in (DEFAULT_ESS, None):
         raise ValueError("Give ess or draws, not both.")
     if kernel is not None:
@@ -92,7 +99,12 @@ def sample(
     first_points = Starts.of(target, init, starts, chains)
 
     source = Source(target, kernel, observe, take(first_points.positions, 0))
-    with settings.scope(), Progress(progress) as bar, contextlib.ExitStack() as held:
+    with (
+        settings.scope(),
+        explaining_runtime_errors(),
+        Progress(progress) as bar,
+        contextlib.ExitStack() as held,
+    ):
         *_, last = models = traceable_models(source, dtype)
         if chains is None and starts is None:
             first_points = first_points.repeated(
@@ -109,7 +121,7 @@ def sample(
                 identify = functools.partial(identity, model, first_points, settings)
                 if storage and not storage.resume(sampler, identify, held):
                     continue
-                _run_to_the_end(sampler, bar, storage)
+                _run_to_the_end(sampler, bar, storage, deadline)
                 # What looks like a fault of the density in float32 may be none in float64.
                 if model is last or not sampler.status.fault:
                     fit = _fit(sampler, storage)
@@ -117,8 +129,10 @@ def sample(
     return _right_or_loud(fit, sampler)
 
 
-def _run_to_the_end(sampler: Sampler, progress: Progress, storage: Storage | None) -> None:
-    """On Ctrl-C, raise `Interrupted` with what was drawn."""
+def _run_to_the_end(
+    sampler: Sampler, progress: Progress, storage: Storage | None, deadline: Deadline
+) -> None:
+    """On Ctrl-C or at the deadline, raise an error that holds what was drawn."""
     if sampler.status.stage == "done":
         return
     offer = storage.offer if storage else lambda *_, **__: None
@@ -126,7 +140,12 @@ def _run_to_the_end(sampler: Sampler, progress: Progress, storage: Storage | Non
         offer(sampler, urgent=True)
         for step in sampler.steps():
             progress.show(step)
-            offer(sampler)
+            offer(sampler, urgent=(is_late := deadline.has_passed()))
+            if is_late:
+                problem = deadline.problem(step)
+                raise SamplingError(
+                    str(problem), dataclasses.replace(_fit(sampler, storage), problems=[problem])
+                )
         offer(sampler, urgent=True)
     except KeyboardInterrupt:
         # Writing takes all processes, and the others may not have been stopped.
@@ -150,7 +169,7 @@ def _right_or_loud(fit: Fit, sampler: Sampler) -> Fit:
     return fit
 
 
-def _extend(sampler: Sampler, storage: Storage | None, wanted: Length) -> Fit:
+def _extend(sampler: Sampler, storage: Storage | None, wanted: Length, deadline: Deadline) -> Fit:
     if sampler.status.stage == "warmup":
         raise ValueError("The run was stopped before its kernel was tuned. Call sample again.")
     model, settings, storage = sampler.model, sampler.settings, storage and storage.bookmark()
@@ -161,11 +180,12 @@ def _extend(sampler: Sampler, storage: Storage | None, wanted: Length) -> Fit:
                 "made, so more draws would be from another posterior. Pass such values in `data`."
             )
         with (
+            explaining_runtime_errors(),
             Progress(settings.progress) as progress,
             storage.continuing() if storage else contextlib.nullcontext(),
         ):
             sampler = sampler.extended(wanted)
-            _run_to_the_end(sampler, progress, storage)
+            _run_to_the_end(sampler, progress, storage, deadline)
         fit = _fit(sampler, storage)
     return _right_or_loud(fit, sampler)
 

@@ -14,6 +14,7 @@ import numpy as np
 from mcmcjax.adaptation.adapter import Adapter
 from mcmcjax.adaptation.window import Phase
 from mcmcjax.api.backend import Backend, Running
+from mcmcjax.api.checks.edges import find_mass_at_a_bound
 from mcmcjax.api.checks.faults import find_fault, read_block
 from mcmcjax.api.checks.float32 import find_changed_model
 from mcmcjax.api.checks.health import Health
@@ -238,6 +239,8 @@ class Sampler:
     def _judge(self, block: Block | None, is_short: bool) -> None:
         """Go on drawing, tune again, or end the run, given one of the latest blocks."""
         status, goal, record = self.status, self.status.goal, self.record
+        if block and not status.fault:
+            status.fault = find_mass_at_a_bound(self.backend, block)
         is_whole, spent = record.length == goal.wanted.draws, self.backend.evaluations
         health = goal.health(record, is_last := status.is_halted or is_short or is_whole)
         # Starting over takes at least as much again.

@@ -9,13 +9,13 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from mcmcjax.api.checkpoint import RECORDS, restore, snapshot
 from mcmcjax.api.fit import Cost, Fit
 from mcmcjax.api.sampler import Sampler
 from mcmcjax.api.tuning import Tuning
 from mcmcjax.core.layout import Layout, named_leaves, path_name
+from mcmcjax.core.machine import as_on_the_first_process
 from mcmcjax.core.noise import seed_of
 from mcmcjax.engine.swaps import Exchange
 from mcmcjax.store import IDENTITY, Checkpoint, Codec, Store, StoreError
@@ -150,9 +150,8 @@ class Storage:
 
     def offer(self, sampler: Sampler, urgent: bool = False) -> None:
         """Note a state that can be resumed from, and write it if that is due."""
-        self._pending, is_due = sampler.copy(), time.monotonic() >= self._due
-        if jax.process_count() > 1:
-            is_due = bool(multihost_utils.broadcast_one_to_all(np.array(is_due)))
+        self._pending = sampler.copy()
+        is_due = as_on_the_first_process(time.monotonic() >= self._due)
         # Draws that a retuning discarded must leave the store before new ones take their place.
         if urgent or is_due or sampler.record.length < self._length:
             self.flush()

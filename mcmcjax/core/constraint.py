@@ -22,6 +22,10 @@ class Constraint(Module):
         """u, for an x inside the support."""
         raise NotImplementedError
 
+    def nearness(self, u: Array) -> Array:
+        """How far x has gone towards a bound, on a log scale on which 1 is the last number there."""
+        return namespace(u).zeros(u.shape)
+
 
 class Real(Constraint):
     """No constraint."""

@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import jax
+import numpy as np
 import psutil
 import threadpoolctl
 from jax.experimental import multihost_utils
@@ -153,3 +154,10 @@ def fetch[T](tree: T) -> T:
         return leaf if is_here else multihost_utils.process_allgather(leaf, tiled=True)
 
     return jax.device_get(jax.tree.map(whole, tree) if jax.process_count() > 1 else tree)
+
+
+def as_on_the_first_process(decision: bool) -> bool:
+    """The first process's decision, so that all act alike."""
+    if jax.process_count() == 1:
+        return decision
+    return bool(multihost_utils.broadcast_one_to_all(np.array(decision)))

@@ -37,6 +37,15 @@ _ADVICE_BY_MESSAGE = {
         "indexes with a real number. Declare an integer parameter with mj.constraints.integer, "
         "and pass indices in `data` as integers, which a column with missing values is not"
     ),
+    "Reverse-mode differentiation does not work": (
+        "has a `while_loop`, or a `fori_loop` with traced bounds, which gives no gradient. Write "
+        "`jax.lax.scan` over a fixed number of steps, or use a kernel that needs no gradient, such "
+        "as mj.RandomWalk()"
+    ),
+    r"[Bb]atching rule|vmap.*not (supported|implemented)|[Cc]annot `?vmap": (
+        "calls a function that `jax.vmap` cannot map over the chains. Wrap that call in "
+        "`jax.custom_batching.sequential_vmap`"
+    ),
     "callbacks do not support JVP": (
         "calls back to Python, which gives no gradient. Add one with `jax.custom_jvp`, or use a "
         "kernel that needs none, such as mj.RandomWalk()"
@@ -61,8 +70,23 @@ def explaining(what: str) -> Iterator[None]:
     except tuple(_ADVICE) as error:
         advice = next(text for kind, text in _ADVICE.items() if isinstance(error, kind))
         raise TypeError(f"{what} {advice}.") from error
-    except (TypeError, IndexError, AttributeError, ValueError) as error:
+    except (TypeError, IndexError, AttributeError, ValueError, NotImplementedError) as error:
         for sign, advice in _ADVICE_BY_MESSAGE.items():
             if re.search(sign, str(error)):
                 raise TypeError(f"{what} {advice}. ({error})") from error
         raise
+
+
+@contextlib.contextmanager
+def explaining_runtime_errors() -> Iterator[None]:
+    """Raise a `ValueError` with advice, if the density throws while the chains are running."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not (thrown := re.search(r"EquinoxRuntimeError: (.*)", str(error))):
+            raise
+        raise ValueError(
+            f"The log density threw an error at a point that a chain proposed: {thrown[1]} Chains "
+            "try wild points, above all early on. Pass `throw=False` to the solver, and return "
+            "`jnp.where(solution.result == RESULTS.successful, value, -jnp.inf)`."
+        ) from error

@@ -8,7 +8,8 @@ import numpy as np
 from mcmcjax.adaptation.window import Phase, typical_drop
 from mcmcjax.api import describe
 from mcmcjax.api.backend import Backend
-from mcmcjax.api.checks.float32 import find_changed_model, find_lost_region
+from mcmcjax.api.checks.edges import find_lost_region
+from mcmcjax.api.checks.float32 import find_changed_model
 from mcmcjax.api.problems import Problem
 from mcmcjax.core.arrays import namespace, take
 from mcmcjax.core.euclidean import Point
