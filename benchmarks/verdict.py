@@ -23,6 +23,7 @@ from mcmcjax.api.checks import faults
 
 REGIMES = {"16": {"chains": 16}, "2048": {"chains": 2048, "dtype": "float32"}, "numpyro": {}}
 OUTCOMES = "right", "unseen", "wrong", "refused"
+MOST_SECONDS = 60  # after which a run counts as refused
 
 
 def ours(case, seed, options):
@@ -37,7 +38,7 @@ def ours(case, seed, options):
 
     try:
         with mock.patch("mcmcjax.api.sampler.read_block", watched):
-            fit = case.call(seed=seed, progress=False, **options)
+            fit = case.call(seed=seed, progress=False, max_seconds=MOST_SECONDS, **options)
     except (mj.SamplingError, ValueError) as error:
         return {"outcome": "refused", "message": str(error)[:200]}
     return {"outcome": case.verdict(fit.draws, np.concatenate(seen)), "events": fit.tuning.events}

@@ -76,7 +76,9 @@ class StepSize(Adapter):
             trusted.sum(), 1
         )
         step_size = robbins_monro(kernel.step_size, excess, self.pooled_gain / self.age**self.decay)
-        step_size = jnp.maximum(step_size, jnp.maximum(kernel.step_size / 2, self.least))
+        # The floor rests on some trajectories being smooth, so it lapses when none is.
+        least = self.least * ((trusted * rate).max() > 0.01)
+        step_size = jnp.maximum(step_size, jnp.maximum(kernel.step_size / 2, least))
         return self.with_arrays(factors=factors, age=self.age + 1), kernel.replace(
             step_size=step_size
         )

@@ -21,7 +21,11 @@ _LEAST_PULL = 0.2  # as a share of a normal's
 
 def probe_tails(covariance: Preconditioner, window: Window) -> Any:
     """Whether the pull back to the centre fails far out, along an axis or in another direction."""
-    xp, centre = namespace(window), window.mean(window.states.x)
+    xp, states = namespace(window), window.states
+    # The mean gradient cancels the sampling error of the mean, which grows with the dimension.
+    centre = window.mean(states.x) + covariance.forward(
+        covariance.pull(window.mean(states.gradient))
+    )
 
     def pull(z: Array) -> Array:
         """The force towards the centre at whitened points, which for a normal is z."""

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple, Self
 
 from mcmcjax.api.checks.health import Health
-from mcmcjax.api.checks.symptoms import lasting_problem
+from mcmcjax.api.checks.symptoms import lasting_problem, names_of
 from mcmcjax.api.record import Record
 from mcmcjax.api.settings import Length
 from mcmcjax.core.machine import gigabytes, host_memory
@@ -26,6 +26,7 @@ class Goal(NamedTuple):
     suspects: Any = None  # the quantities that were furthest from converging
     convergence: str = ""  # in words, for the progress bar
     stopped_by: str = ""
+    checks: tuple[tuple[int, float], ...] = ()  # the length and the ESS at each so far
 
     @classmethod
     def of(cls, wanted: Length, record: Record, thin: int) -> Self:
@@ -71,7 +72,8 @@ class Goal(NamedTuple):
             next_check=min(math.ceil(record.length * factor), draws or 2**62),
             expected=math.ceil(record.length * min(health.growth, 1000)),
             suspects=health.suspects,
-            convergence=str(health),
+            convergence=f"{health}, slowest {names_of(health, health.suspects[:1])}",
+            checks=(*self.checks, (record.length, health.ess)),
         )
 
     def _obstacle(self, health: Health, spent: int, limit: float) -> str:
@@ -79,8 +81,13 @@ class Goal(NamedTuple):
         record = health.record
         needed = (health.growth - 1) * record.evaluations
         is_long = record.length > 200 * self.least and self.wanted.max_evaluations is None
-        if record.evaluations > 0.01 * limit and needed > 3 * (limit - spent):
+        if record.evaluations > 0.01 * limit and needed > 2 * (limit - spent):
             return f"reach of max_evaluations={limit:.0f}"
+        # While the ESS does not grow with the length, the projection is far too hopeful.
+        earlier = [ess for length, ess in self.checks if 4 * length <= record.length]
+        is_stagnant = bool(earlier) and health.ess < 1.5 * earlier[-1] and health.growth > 4
+        if is_stagnant and spent > 0.05 * limit and self.wanted.max_evaluations is None:
+            return f"{record.length} draws a chain, with no gain of late (max_evaluations= allows more)"
         if is_long and health.growth > 20:
             return f"{record.length} draws a chain (max_evaluations= allows more)"
         if record.length * min(1.05 * health.growth, 2) > _most_length(record):

@@ -7,6 +7,7 @@ import numpy as np
 
 from mcmcjax.core.arrays import namespace
 from mcmcjax.engine.run import Run
+from mcmcjax.kernels.jumps import ModeJumps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +43,8 @@ class Reading(NamedTuple):
     @classmethod
     def of(cls, run: Run) -> Self:
         xp, chains = namespace(run), run.chains
-        settings = (
-            getattr(chains.kernel, name, None) for name in ("step_size", "trajectory_length")
-        )
+        kernel = chains.kernel.kernel if isinstance(chains.kernel, ModeJumps) else chains.kernel
+        settings = (getattr(kernel, name, None) for name in ("step_size", "trajectory_length"))
         step_size, length = (np.nan if value is None else xp.mean(value) for value in settings)
         return cls(
             run.warm_up and run.warm_up.schedule, step_size, length, chains.adapter.has_heavy_tail()

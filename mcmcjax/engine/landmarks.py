@@ -5,16 +5,17 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mcmcjax.core.arrays import LARGEST, Array, namespace
+from mcmcjax.core.kernel import Fault
 from mcmcjax.core.preconditioner import Preconditioner
 from mcmcjax.engine.evidence import Block
 
 # A point is of no account if even a generous volume leaves it this far short of the usual log mass.
 NEGLIGIBLE = 12.0
-_FAR_POINTS, _HIGH_POINTS = 6, 2
+_FAR_POINTS, _HIGH_POINTS, _DIVERGENCES = 6, 2, 3
 
 
 class Landmarks(NamedTuple):
-    """Flat positions, and their log densities."""
+    """Flat positions, and their log densities. That of a divergence is not known, and is NaN."""
 
     x: Array
     log_density: Array
@@ -36,10 +37,20 @@ class Landmarks(NamedTuple):
 
         pairs = zip(best(surprise, _FAR_POINTS), best(log_density, _HIGH_POINTS), strict=True)
         index = tuple(map(xp.concatenate, pairs))
-        return cls(states.x[index], log_density[index])
+        visited = cls(states.x[index], log_density[index])
+        if (proposals := block.rows.proposals()) is None:
+            return visited
+        # A divergence after a short way is the sign of a narrow peak that no chain could enter.
+        has_diverged = block.faults() == int(Fault.ENERGY_ERROR)
+        distances = (covariance.inverse(proposals.x - states.x) ** 2).sum(-1)
+        index = best(
+            xp.where(has_diverged, xp.fmax(-distances, -LARGEST / 2), -LARGEST), _DIVERGENCES
+        )
+        x = xp.where(has_diverged[index][:, None], proposals.x[index], states.x[index])
+        return visited.plus(cls(x, xp.where(has_diverged[index], np.nan, log_density[index])))
 
     def plus(self, other: Self) -> Self:
-        return type(self)(*map(np.concatenate, zip(self, other, strict=True)))
+        return type(self)(*map(namespace(self).concatenate, zip(self, other, strict=True)))
 
 
 def log_mass_bound(log_density: Array, squares: Array, dimension: int) -> Array:

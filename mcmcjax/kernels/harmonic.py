@@ -53,6 +53,8 @@ class HarmonicHMC(HMC):
         jitter = 0.0 if self.jitter is None else self.jitter
         time = self.trajectory_length * (1 + jitter * (2 * uniform - 1))
         largest = jnp.where(uniform < self.fine_share, self.step_size / 3, self.step_size)
+        if self.frequency is not None:
+            largest = jnp.minimum(largest, _LARGEST_ANGLE / jnp.maximum(self.frequency, 1e-3))
         count = jnp.clip(jnp.ceil(time / largest), 1, self.max_steps)
         if self.static_steps:
             count = jnp.asarray(self.static_steps)
@@ -61,7 +63,7 @@ class HarmonicHMC(HMC):
         return self.replace(step_size=step_size, num_steps=num_steps, trajectory_length=None)
 
     def most_steps(self, step_size: float, length: float, jitter: float) -> int:
-        return math.ceil(length * (1 + jitter) / step_size)
+        return math.ceil(length * (1 + jitter) / min(step_size, _LARGEST_ANGLE))
 
     def integrate(self, target: LogDensity, particle: Particle) -> Particle:
         angle = jnp.clip(self.frequency * self.step_size, 1e-4, _LARGEST_ANGLE)

@@ -14,7 +14,7 @@ from mcmcjax.diagnostics import RHAT_LIMIT
 # A divergence marks a region that the chains cannot enter, and its mass is about the count per
 # effective draw. This share is well under the Monte Carlo error of a probability.
 TOLERATED_DIVERGENCES = 0.005
-_LEAST_DRAWS_FOR_MODES = 200
+_LEAST_DRAWS_FOR_MODES, _LONG_TRAJECTORY = 200, 30
 
 
 def lasting_problem(health: Health) -> Problem | None:
@@ -37,7 +37,7 @@ def _non_finite(health: Health) -> Problem | None:
         return None
     return Problem(
         "non_finite",
-        f"Some draws of {describe.listing(_names(health, bad))} are NaN or infinite.",
+        f"Some draws of {names_of(health, bad)} are NaN or infinite.",
         "Check `observe`, or the kernel if it is your own.",
     )
 
@@ -98,15 +98,33 @@ def _not_converged(health: Health, stopped_by: str) -> Problem:
             "Run longer with fit.extend. If swaps are rare, raise `rungs`, or give a `reference` "
             "nearer the target, such as the prior.",
         )
-    names = describe.listing(_names(health, health.failing))
+    names = names_of(health, health.failing)
     factor = f", about {health.growth:.2g} times," if 1.05 < health.growth < 1e4 else ""
     return Problem(
         "not_converged",
         f"Not converged in {names} within {stopped_by}: {health}, where R-hat must be below "
         f"{RHAT_LIMIT} and ESS at least {health.target_ess:g}.",
-        f"Run longer{factor} with fit.extend, or reparametrise. Chains that wander without end "
-        "mean an improper posterior.",
+        f"Run longer{factor} with fit.extend, or reparametrise. {_likely_cause(health)}",
     )
+
+
+def _likely_cause(health: Health) -> str:
+    tally = health.record.tally
+    if tally.faults[Fault.ENERGY_ERROR] or tally.in_long_streaks:
+        return (
+            "Some trajectories diverged or stuck, so the likely cause is a funnel: a scale that can "
+            "come near zero, with effects drawn from it. Write them as scale times a standard normal."
+        )
+    if (steps := tally.evaluations / max(tally.steps, 1)) > _LONG_TRAJECTORY:
+        return (
+            f"A transition takes {steps:.0f} evaluations, so the likely cause is a curved ridge or "
+            "a funnel: a scale of many effects, or parameters that the data only inform together."
+        )
+    return "Chains that wander without end mean an improper posterior."
+
+
+def names_of(health: Health, chosen: np.ndarray) -> str:
+    return describe.listing(_names(health, chosen))
 
 
 def _names(health: Health, chosen: np.ndarray) -> list[str]:

@@ -1,7 +1,7 @@
 """Climbing from points to the peaks above them, and fitting a normal at each."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from mcmcjax.core.mixture import Mixture
 
 type Evaluate = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # log densities, gradients
 
+# Two unit normals are this far apart at 2.4 sd, where their mixture has just two peaks.
+LEAST_SEPARATION = 0.7
 _MOST_STEPS, _MEMORY = 120, 10
 _FIRST_RADIUS, _LEAST_RADIUS, _LEAST_GAIN = 0.02, 1e-9, 0.005
 _MOST_FITS = 10
@@ -21,7 +23,9 @@ class Peaks(NamedTuple):
     is_reached: np.ndarray
 
 
-def climb(evaluate: Evaluate, z: np.ndarray, gives_up: Callable[..., np.ndarray]) -> Peaks:
+def climb(
+    evaluate: Evaluate, z: np.ndarray, gives_up: Callable[..., Any] = lambda *_: False
+) -> Peaks:
     """L-BFGS from all points at once, each in a trust region so that it keeps to its own slope."""
     z, (value, gradient) = z.copy(), evaluate(z)
     radius, variance = np.full(len(z), _FIRST_RADIUS), np.ones(len(z))
@@ -36,7 +40,7 @@ def climb(evaluate: Evaluate, z: np.ndarray, gives_up: Callable[..., np.ndarray]
         is_reached |= is_active & np.where(
             is_stopped, gain < 0.1, has_curvature & (gain < _LEAST_GAIN)
         )
-        is_active &= ~(is_reached | is_stopped | gives_up(z, value))
+        is_active &= ~(is_reached | is_stopped | gives_up(z, value, gradient))
         if not len(active := np.flatnonzero(is_active)):
             break
         length = np.linalg.norm(direction[active], axis=-1)
@@ -78,12 +82,12 @@ def _newton_step(
     return direction
 
 
-def laplace(evaluate: Evaluate, peak: np.ndarray, scale: float) -> Mixture | None:
-    """The normal with the curvature over half a standard deviation around a peak, if it is one."""
-    size, factor = len(peak), scale * np.eye(len(peak))
+def laplace(evaluate: Evaluate, point: np.ndarray, scale: float) -> Mixture | None:
+    """The normal with the slope at a point, and the curvature over half an sd around it, if any."""
+    size, factor, misfits = len(point), scale * np.eye(len(point)), 0
     for _ in range(_MOST_FITS):
         values, gradients = evaluate(
-            np.concatenate([[peak], peak + factor.T / 2, peak - factor.T / 2])
+            np.concatenate([[point], point + factor.T / 2, point - factor.T / 2])
         )
         curvature = (gradients[size + 1 :] - gradients[1 : size + 1]) @ factor
         drop = values[0] - values[1:].reshape(2, size).mean(0)
@@ -92,13 +96,13 @@ def laplace(evaluate: Evaluate, peak: np.ndarray, scale: float) -> Mixture | Non
             factor = factor / np.where(has_left, 5, 1)
             continue
         eigenvalues, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
+        if (misfits := misfits + (eigenvalues[0] <= 0)) > 2:
+            return None
         factor = factor @ vectors / np.sqrt(np.where(eigenvalues > 0, eigenvalues.clip(1e-4), 25))
-        pull = gradients[0] @ factor
         if eigenvalues[0] > 1 / 3 and eigenvalues[-1] < 3:
+            pull = gradients[0] @ factor
             log_mass = values[0] + pull @ pull / 2 + np.linalg.slogdet(factor)[1]
-            return (
-                Mixture.normal(log_mass, peak + factor @ pull, factor) if pull @ pull < 4 else None
-            )
+            return Mixture.normal(log_mass, point + factor @ pull, factor)
     return None
 
 

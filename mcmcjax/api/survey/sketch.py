@@ -5,16 +5,14 @@ All is in the space that the tuned kernel whitens, where the draws are roughly a
 
 import numpy as np
 
-from mcmcjax.api.survey.peaks import Evaluate, Peaks, climb, laplace, separations
-from mcmcjax.api.survey.tails import Probe, wide_component
+from mcmcjax.api.survey.peaks import LEAST_SEPARATION, Evaluate, Peaks, climb, laplace, separations
+from mcmcjax.api.survey.tails import Probe, wide_components
 from mcmcjax.core.arrays import evenly_spaced, take
 from mcmcjax.core.mixture import Mixture
 from mcmcjax.engine.landmarks import NEGLIGIBLE, Landmarks, log_mass_bound
 
 MOST_COMPONENTS = 32
 _LEAST_WEIGHT = 1e-3
-# Two unit normals are this far apart at 2.4 sd, where their mixture has just two peaks.
-_LEAST_SEPARATION = 0.7
 _MOST_CLIMBERS, _RESTARTS = 24, 48
 
 
@@ -34,41 +32,42 @@ def sketch(
     bulk = Mixture.normal(np.median(heights), np.zeros(size), np.eye(size))
     margin = 2 + 4 * np.median(np.abs(heights - bulk.log_masses))
 
-    def surprise(z: np.ndarray, log_density: np.ndarray) -> np.ndarray:
-        return log_density - bulk.log_density(z)
+    def is_explained(z: np.ndarray, log_density: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        is_gentle = np.vecdot(gradient, gradient) < 9 * (np.vecdot(z, z) + size)
+        return is_gentle & (log_density - bulk.log_density(z) < margin / 2)
 
     points = seen.plus(draws)
+    has_diverged = np.isnan(points.log_density)
+    points.log_density[has_diverged] = evaluate(points.x[has_diverged])[0]
     usual = np.median(log_mass_bound(draws.log_density, squares, size))
     bounds = log_mass_bound(points.log_density, np.vecdot(points.x, points.x), size)
-    odd = take(points, (bounds > usual - NEGLIGIBLE) & (surprise(*points) > margin))
-    peaks = climb(evaluate, _diverse(odd), lambda *at: surprise(*at) < margin / 2)
+    is_odd = has_diverged | (points.log_density - bulk.log_density(points.x) > margin)
+    odd = take(points, is_odd & (bounds > usual - NEGLIGIBLE))
+    peaks = climb(evaluate, _diverse(odd), is_explained)
 
-    known = bulk
+    modes: list[Mixture] = []
     if is_thorough or peaks.is_reached.any():
-        own = climb(evaluate, _diverse(draws), lambda z, _: np.zeros(len(z), bool))
+        own = climb(evaluate, _diverse(draws))
         modes = _modes(evaluate, [], Peaks(*map(np.concatenate, zip(peaks, own, strict=True))))
         # Where three modes were found, there may be more, as when labels can be swapped.
         while len(_significant(modes)) > 2 and len(modes) <= MOST_COMPONENTS:
             count, modes = len(_significant(modes)), _restarted(evaluate, modes, rng)
             if len(_significant(modes)) == count:
                 break
-        known = _with_bulk(modes, bulk, draws)
 
-    probe = Probe.of(evaluate, *draws)
-    hints = _diverse(take(points, surprise(*points) > margin) if known is bulk else points)[:8]
+    probe, parts = Probe.of(evaluate, *draws), modes or [bulk]
+    hints = np.concatenate([_diverse(odd), _diverse(draws)[: _MOST_CLIMBERS * bool(modes)]])
     evaluated = zip((hints, *evaluate(hints)), probe[:3], strict=True)
-    parts = [take(known, slice(k, k + 1)) for k in range(len(known.means))]
-    wide = wide_component(evaluate, known, tuple(map(np.concatenate, evaluated)), rng)  # type: ignore[arg-type]
-    if wide is not None and separations(known, wide).min() > _LEAST_SEPARATION:
-        parts.append(wide)
-    mixture = Mixture.of(parts)
-    is_occupied = np.bincount(mixture.log_parts(draws.x).argmax(-1), minlength=len(parts)) > 0
+    parts += wide_components(
+        evaluate, Mixture.of(parts), tuple(map(np.concatenate, evaluated)), rng
+    )
+    mixture = _with_bulk(Mixture.of(parts), bulk, draws)
+    is_occupied = np.isin(np.arange(len(mixture.means)), mixture.log_parts(draws.x).argmax(-1))
     mixture = take(mixture, (mixture.weights > _LEAST_WEIGHT) | is_occupied)
-    if len(mixture.means) > 1 and (wide is None or len(known.means) > 1):
-        return mixture
-    # A power law has no one width, so a normal that is fitted to it needs the ladder too.
-    parts = [mixture if len(mixture.means) > 1 else bulk, *probe.ladder(bulk)]
-    return mixture if len((mixture := Mixture.of(parts)).means) > 1 else None
+    mixture = Mixture.of(
+        [mixture if len(mixture.means) > 1 else bulk, *probe.ladder(bulk, mixture)]
+    )
+    return mixture if len(mixture.means) > 1 else None
 
 
 def _diverse(points: Landmarks) -> np.ndarray:
@@ -98,9 +97,9 @@ def _modes(evaluate: Evaluate, modes: list[Mixture], peaks: Peaks) -> list[Mixtu
             or len(failed) > 2
         ):
             continue
-        if (mode := laplace(evaluate, z, scale)) is None:
+        if (mode := laplace(evaluate, z, scale)) is None or (mode.whitened(z) ** 2).sum() > 4:
             failed.append(z)
-        elif not modes or separations(Mixture.of(modes), mode).min() > _LEAST_SEPARATION:
+        elif not modes or separations(Mixture.of(modes), mode).min() > LEAST_SEPARATION:
             modes.append(mode)
     return modes
 
@@ -119,16 +118,12 @@ def _restarted(evaluate: Evaluate, modes: list[Mixture], rng: np.random.Generato
     means = Mixture.of(_significant(modes)).means
     mixing = rng.standard_normal((_RESTARTS, len(means))) * 1.5 / len(means) ** 0.5
     starts = means.mean(0) + mixing @ (means - means.mean(0))
-    return _modes(evaluate, modes, climb(evaluate, starts, lambda z, _: np.zeros(len(z), bool)))
+    return _modes(evaluate, modes, climb(evaluate, starts))
 
 
-def _with_bulk(modes: list[Mixture], bulk: Mixture, draws: Landmarks) -> Mixture:
-    """The modes, with the draws' own normal in place of one like it, or beside any unlike it."""
-    if not modes:
-        return bulk
-    mixture = Mixture.of(modes)
+def _with_bulk(mixture: Mixture, bulk: Mixture, draws: Landmarks) -> Mixture:
+    """If most draws lie in no component, their own normal beside those that are unlike it."""
     excess = draws.log_density - mixture.log_density(draws.x)
     if np.median(excess) < 2 + draws.x.shape[1] / 4:
-        return mixture if len(modes) > 1 else bulk
-    others = take(mixture, separations(mixture, bulk) > _LEAST_SEPARATION)
-    return Mixture.of([bulk, others]) if len(others.means) else bulk
+        return mixture
+    return Mixture.of([bulk, take(mixture, separations(mixture, bulk) > LEAST_SEPARATION)])

@@ -5,13 +5,13 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mcmcjax.adaptation.window import typical_drop
-from mcmcjax.api.survey.peaks import Evaluate
+from mcmcjax.api.survey.peaks import LEAST_SEPARATION, Evaluate, laplace, separations
 from mcmcjax.core.arrays import log_sum
 from mcmcjax.core.mixture import Mixture
 
 _STRETCHES = np.geomspace(2, 256, 32)
 _LEAST_DEEP_MASS = 5e-4  # an exponential tail has a third of this
-_MOST_RUNGS, _POINTS, _ROUNDS = 8, 32, 3
+_MOST_RUNGS, _MOST_FAILURES, _POINTS = 8, 3, 32
 _UNEXPLAINED = 2.0  # how far a log density lies above what is known of it
 
 
@@ -36,11 +36,12 @@ class Probe(NamedTuple):
         )
         return cls(stretched, values, gradients, np.where(values < usual - drop, ratios, 0.0))
 
-    def ladder(self, bulk: Mixture) -> list[Mixture]:
-        """Ever wider copies of the bulk, if the tail holds enough mass to need them."""
-        if self.deep_mass.mean() < _LEAST_DEEP_MASS:
+    def ladder(self, bulk: Mixture, known: Mixture) -> list[Mixture]:
+        """Ever wider copies of the bulk, if enough of the deep mass is still unexplained."""
+        deep_mass = self.deep_mass * (self.log_density > known.log_density(self.z) + _UNEXPLAINED)
+        if deep_mass.mean() < _LEAST_DEEP_MASS:
             return []
-        widest = 2 * _STRETCHES[self.deep_mass > _LEAST_DEEP_MASS].max()
+        widest = 2 * _STRETCHES[deep_mass > _LEAST_DEEP_MASS].max()
         count = min(np.ceil(np.log(widest) / np.log(1 + 2 / self.z.shape[1] ** 0.5)), _MOST_RUNGS)
         # The weights are those of a Cauchy tail, and only decide which rung a point belongs to.
         return [
@@ -51,43 +52,50 @@ class Probe(NamedTuple):
         ]
 
 
-def wide_component(
+def wide_components(
     evaluate: Evaluate,
     known: Mixture,
-    points: tuple[np.ndarray, np.ndarray, np.ndarray],
+    points: tuple[np.ndarray, ...],
     rng: np.random.Generator,
-) -> Mixture | None:
-    """A normal for the mass that some points hint at, with their log densities and gradients.
+) -> list[Mixture]:
+    """Normals for mass with no peak of its own, from points with their log densities and gradients.
 
-    It starts as the wider copy of a known component that would best explain one of them.
+    Each is fitted at the unexplained point that would stand for the most mass.
     """
-    z, values, gradients = points
-    size, nearest = z.shape[1], known.log_parts(z).argmax(-1)
-    u = known.whitened(z)[np.arange(len(z)), nearest]
-    pull = -np.vecdot(gradients, z - known.means[nearest])
-    scales = np.sqrt(np.vecdot(u, u) / pull)
-    log_masses = values + pull / 2 + size * np.log(scales) + known.log_determinants[nearest]
-    is_wide = (scales > 1.3) & (values > known.log_density(z) + _UNEXPLAINED)
-    best = np.argmax(log_masses := np.where(is_wide, log_masses, -np.inf))
-    if not log_masses[best] > log_sum(known.log_masses, 0) - 7 - size / 2:
-        return None
+    (z, values, gradients), found = points, []
+    is_open, failures = np.isfinite(values), 0
+    while failures < _MOST_FAILURES and len(found) < _MOST_RUNGS:
+        # As if each point lay in a scaled copy of the component that is nearest to it.
+        nearest = known.log_parts(z).argmax(-1)
+        u = known.whitened(z)[np.arange(len(z)), nearest]
+        pull = -np.vecdot(gradients, z - known.means[nearest])
+        log_scales = np.log(np.vecdot(u, u) / pull) / 2
+        log_volumes = z.shape[1] * log_scales + known.log_determinants[nearest]
+        is_open &= values > known.log_density(z) + _UNEXPLAINED
+        is_unlike = z.shape[1] * np.log(np.cosh(log_scales)) / 2 > LEAST_SEPARATION / 2
+        log_masses = np.where(is_open & is_unlike, values + pull / 2 + log_volumes, -np.inf)
+        best = log_masses.argmax()
+        if not log_masses[best] > log_sum(known.log_masses, 0) - 7 - z.shape[1] / 2:
+            break
+        is_open[best] = False
+        fitted = laplace(evaluate, z[best], np.exp(log_volumes[best] / z.shape[1]))
+        if fitted and separations(known, fitted).min() > LEAST_SEPARATION:
+            fitted = _weighed(evaluate, known, fitted, rng)
+            # A fit that holds far less mass than it claims is of no real region.
+            if fitted.log_density(z[best]) > values[best] - 2 * _UNEXPLAINED:
+                found.append(fitted)
+                known = Mixture.of([known, fitted])
+                continue
+        failures += 1
+    return found
 
-    origin, factor = known.means[nearest[best]], known.factors[nearest[best]]
-    mean, scale = np.zeros(size), np.full(size, scales[best])
-    for refits_left in reversed(range(_ROUNDS)):
-        u = mean + scale * (normals := rng.standard_normal((_POINTS, size)))
-        values, gradients = evaluate(z := origin + u @ factor.T)
-        excess = values - known.log_density(z)
-        if (is_new := excess > _UNEXPLAINED).sum() < _POINTS / 4:
-            return None
-        if refits_left:
-            u, pulls = u[is_new], gradients[is_new] @ factor
-            scale = np.sqrt(u.std(0) / pulls.std(0))
-            mean = u.mean(0) + scale**2 * pulls.mean(0)
-            if not np.isfinite([scale, mean]).all():
-                return None
-    # Importance sampling, of only the density that the known components leave unexplained.
-    factor = factor * scale
-    log_weights = values + np.log1p(-np.exp(-excess.clip(0))) + np.vecdot(normals, normals) / 2
-    log_mass = log_sum(log_weights, 0) - np.log(_POINTS) + np.linalg.slogdet(factor)[1]
-    return Mixture.normal(log_mass, origin + factor / scale @ mean, factor)
+
+def _weighed(
+    evaluate: Evaluate, known: Mixture, normal: Mixture, rng: np.random.Generator
+) -> Mixture:
+    """The normal with the mass that `known` leaves unexplained there, by importance sampling."""
+    z = normal.means + rng.standard_normal((_POINTS, normal.means.shape[1])) @ normal.factors[0].T
+    values, _ = evaluate(z)
+    unexplained = values + np.log1p(-np.exp(np.fmin(known.log_density(z) - values, 0)))
+    log_ratio = log_sum(unexplained - normal.log_density(z), 0) - np.log(_POINTS)
+    return normal._replace(log_masses=normal.log_masses + log_ratio)
