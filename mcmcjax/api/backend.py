@@ -14,7 +14,7 @@ from mcmcjax.api.model import Model
 from mcmcjax.api.placement import Placement
 from mcmcjax.api.slices import Slices
 from mcmcjax.core.arrays import PyTree, cast_floats, count_chains, count_values, take
-from mcmcjax.core.euclidean import EuclideanKernel
+from mcmcjax.core.euclidean import EuclideanKernel, Point
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.engine import blocks
 from mcmcjax.engine.blocks import Rows
@@ -37,6 +37,7 @@ class Backend(Executor):
         self.placement = placement = Placement.of(model, kernel, positions, devices)
         super().__init__(devices, placement.uses_numpy)
         self.model, self.evaluations, self._tunes = model, 0, tunes
+        self.first_kernel = cast_floats(kernel.with_static_loops(False), model.dtype)
         self._slices, self._place = placement.slices, placement.sharding.place
         traced = model.traced.replace(at_once=placement.at_once), model.recorded
         self.target, self.recorded = self._put(traced)
@@ -57,12 +58,18 @@ class Backend(Executor):
 
     def evaluate(self, chains: Chains, positions: PyTree, exact: bool = False) -> Any:
         """The states at a few positions, on the host."""
-        count, size, parts = count_chains(positions), chains.size, []
+        count, size, parts = count_chains(positions), self._slices.chains, []
         for first in range(0, count, size):
             some = take(positions, (first + np.arange(size)) % count)
             states = self.states_at(chains, some, exact)
             parts.append(self.get(take, states, np.arange(min(size, count - first))))
         return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+
+    def points_at(self, chains: Chains, positions: PyTree) -> Any:
+        """`evaluate`, by the run's first kernel if the states of the present one are not points."""
+        if not isinstance(chains.states, Point):
+            chains = chains._replace(kernel=self.first_kernel, adapter=Adapter(), states=None)
+        return self.evaluate(chains, positions)
 
     def states_at(self, chains: Chains, positions: PyTree, exact: bool = True) -> Any:
         """The states at one position for each chain.

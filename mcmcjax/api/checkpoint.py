@@ -14,6 +14,7 @@ from mcmcjax.api.remedies import Remedies
 from mcmcjax.api.sampler import Sampler
 from mcmcjax.api.settings import Length
 from mcmcjax.api.status import Status
+from mcmcjax.api.survey.sketch import Sketch
 from mcmcjax.api.survey.survey import Survey
 from mcmcjax.core.arrays import rebuild
 from mcmcjax.core.machine import fetch
@@ -22,7 +23,7 @@ from mcmcjax.diagnostics.moments import Moments, Sums
 from mcmcjax.engine.evidence import Tally
 from mcmcjax.engine.landmarks import Landmarks
 
-RECORDS = Goal, Landmarks, Length, Mixture, Problem, Remedies, Status, Sums, Survey, Tally
+RECORDS = Goal, Landmarks, Length, Mixture, Problem, Remedies, Sketch, Status, Sums, Survey, Tally
 
 
 def snapshot(sampler: Sampler) -> dict[str, Any]:

@@ -6,16 +6,16 @@ from mcmcjax.api.checks.health import Health
 from mcmcjax.api.checks.symptoms import TOLERATED_DIVERGENCES, lasting_problem
 from mcmcjax.api.describe import listing
 from mcmcjax.api.settings import Settings
-from mcmcjax.api.survey.sketch import MOST_COMPONENTS
+from mcmcjax.api.survey.sketch import MOST_COMPONENTS, Sketch
 from mcmcjax.core.arrays import PyTree
 from mcmcjax.core.kernel import Kernel
-from mcmcjax.core.mixture import Mixture
 from mcmcjax.kernels.automatic import CAUTIOUS_ACCEPTANCE, automatic_kernel, trajectory_kernels
 from mcmcjax.kernels.tempering import Tempering
 
 type Remedy = Literal["caution", "halving", "retuning", "jumps"]
 
 _SLOW = 10  # times the length that a well-tuned kernel would need
+_MOST_SKETCHES = 3
 _SYMPTOMS = {
     "divergences": "divergences",
     "stuck": "a chain that stuck",
@@ -39,6 +39,7 @@ class Remedies(NamedTuple):
 
     left: tuple[Remedy, ...] = ()
     last: Remedy | None = None
+    jumps: int = 0  # how many more times the run may take up a new sketch of the modes
 
     @classmethod
     def of(cls, kernel: Kernel | None, position: PyTree, settings: Settings) -> Self:
@@ -52,25 +53,25 @@ class Remedies(NamedTuple):
             "caution": has_open_aim or (isinstance(kernel, Tempering) and kernel.kernel is None),
             "halving": has_open_aim and kernel is None,
             "retuning": settings.warmup is None,
-            "jumps": kernel is None,
         }
-        return cls(tuple(remedy for remedy, is_allowed in allowed.items() if is_allowed))
+        left = tuple(remedy for remedy, is_allowed in allowed.items() if is_allowed)
+        return cls(left, None, _MOST_SKETCHES if kernel is None else 0)
 
     @property
     def thoroughness(self) -> int:
         """How many times the usual length the windows of tuning should be."""
         return {None: 1, "jumps": 1, "caution": 2}.get(self.last, 4)
 
-    def for_jumps(self, mixture: Mixture | None) -> tuple[Self, str] | None:
-        """The remedies and the event, if the run may change to jumps between some components."""
-        if "jumps" not in self.left or mixture is None or len(mixture.means) > MOST_COMPONENTS:
+    def for_jumps(self, sketch: Sketch | None) -> tuple[Self, str] | None:
+        """The remedies and the event, if the run may jump between the components of a sketch."""
+        if not (
+            self.jumps and sketch and len(weights := sketch.mixture.weights) <= MOST_COMPONENTS
+        ):
             return None
-        weights = listing([f"{weight:.2g}" for weight in sorted(mixture.weights, reverse=True)])
-        event = (
-            f"added jumps between {len(mixture.means)} modes or tails, of rough weights {weights}."
-        )
+        rough = listing([f"{weight:.2g}" for weight in sorted(weights, reverse=True)])
+        event = f"added jumps between {len(weights)} modes or tails, of rough weights {rough}."
         # The trouble so far may have come from the modes, so the other remedies start afresh.
-        return type(self)(("caution", "halving"), "jumps"), event
+        return type(self)(("caution", "halving"), "jumps", self.jumps - 1), event
 
     def after(self, health: Health, least_length: int) -> tuple[Self, str] | None:
         """The remedies once one has been chosen for the draws so far, and that event in words."""
@@ -80,7 +81,6 @@ class Remedies(NamedTuple):
             # Slow mixing alone is no sign of curvature, but it is after divergences.
             "halving": "caution" not in self.left and kind != "multimodal",
             "retuning": True,
-            "jumps": False,
         }
         remedy = next((remedy for remedy in self.left if suits[remedy]), None)
         if kind not in _SYMPTOMS or remedy is None:
@@ -88,7 +88,7 @@ class Remedies(NamedTuple):
         # Each change tunes again, so the automatic sampler has no further use for a retuning.
         used = {remedy, "retuning"} if "halving" in self.left else {remedy}
         left = tuple(other for other in self.left if other not in used)
-        return type(self)(left, remedy), f"{_ACTIONS[remedy]}, for {_SYMPTOMS[kind]}."
+        return type(self)(left, remedy, self.jumps), f"{_ACTIONS[remedy]}, for {_SYMPTOMS[kind]}."
 
 
 def _trouble(health: Health, least_length: int) -> str | None:

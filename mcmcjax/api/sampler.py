@@ -72,7 +72,7 @@ class Sampler:
         seed = rng.integers(2**32, size=2, dtype=np.uint32)
         chains = Chains(
             seed,
-            cast_floats(kernel.with_static_loops(False), model.dtype),
+            self.backend.first_kernel,
             None,
             self.backend.placement.sharding,
         )
@@ -121,8 +121,8 @@ class Sampler:
         """Go on from the same positions with the automatic kernel that the status calls for."""
         status, chains = self.status, self.run.chains
         kernel = automatic_kernel(self._position, status.is_halving)
-        if status.jumps:
-            kernel = cast_floats(ModeJumps(kernel, status.survey.mixture), self.model.dtype)
+        if status.jumps and status.survey.sketch:
+            kernel = cast_floats(ModeJumps(kernel, status.survey.sketch.mixture), self.model.dtype)
             chains = chains._replace(kernel=kernel, adapter=Adapter())
             states = self.backend.states_at(chains, fetch(chains.states).position)
             self.run = self.run._replace(chains=chains._replace(states=states))
@@ -247,7 +247,7 @@ class Sampler:
         can_start_over = 2 * spent < status.limit and not status.fault
         change = status.remedies.after(health, goal.least) if can_start_over else None
         if block and not status.fault and self._finds_regions(block, health, bool(change)):
-            if can_start_over and (jumping := status.remedies.for_jumps(status.survey.mixture)):
+            if can_start_over and (jumping := status.remedies.for_jumps(status.survey.sketch)):
                 return self._start_over(*jumping)
             status.survey = status.survey.counting(self.backend, block)
         if change:
@@ -260,20 +260,21 @@ class Sampler:
             status.goal = goal.after(health, spent, status.limit)
         if stopped_by := status.goal.stopped_by:
             problems = (status.fault,) if status.fault else final_problems(health, stopped_by)
-            status.problems = problems or tuple(filter(None, [status.survey.problem(health)]))
+            status.problems = problems or tuple(
+                filter(None, [status.survey.problem(health, status.jumps)])
+            )
             status.stage = "done"
             record.kept.release()
 
     def _finds_regions(self, block: Block, health: Health, starts_over: bool) -> bool:
-        """Survey the target if the draws call for it, and say whether it has several regions."""
+        """Survey the target if the draws call for it, and say whether that finds a new region."""
         survey = self.status.survey
         # Chains that each stay in one region for the whole run are worth about one draw each.
         is_slow = health.growth > 2 or health.ess < 3 * self.record.chains
         depth = 2 if is_slow or starts_over or lasting_problem(health) else 1
-        if survey.mixture is None and (starts_over or depth > survey.depth or health.converged):
+        if starts_over or depth > survey.depth or health.converged:
             self.status.survey = survey.after(self.backend, self.run.chains, block, depth)
-            return self.status.survey.mixture is not None
-        return False
+        return self.status.survey.sketch is not survey.sketch
 
     @property
     def _end_window(self) -> Callable[..., Any]:

@@ -31,11 +31,11 @@ class Landmarks(NamedTuple):
         counts = mass > xp.median(mass[block.steps - 1]) - NEGLIGIBLE
         surprise = xp.where(counts, log_density + squares / 2, -LARGEST)
 
-        def best(scores: Array, count: int) -> tuple[Array, Array]:
-            chains = xp.argsort(-scores.max(0))[:count]
-            return scores.argmax(0)[chains], chains
-
-        pairs = zip(best(surprise, _FAR_POINTS), best(log_density, _HIGH_POINTS), strict=True)
+        pairs = zip(
+            best_of_each(surprise, _FAR_POINTS),
+            best_of_each(log_density, _HIGH_POINTS),
+            strict=True,
+        )
         index = tuple(map(xp.concatenate, pairs))
         visited = cls(states.x[index], log_density[index])
         if (proposals := block.rows.proposals()) is None:
@@ -43,7 +43,7 @@ class Landmarks(NamedTuple):
         # A divergence after a short way is the sign of a narrow peak that no chain could enter.
         has_diverged = block.faults() == int(Fault.ENERGY_ERROR)
         distances = (covariance.inverse(proposals.x - states.x) ** 2).sum(-1)
-        index = best(
+        index = best_of_each(
             xp.where(has_diverged, xp.fmax(-distances, -LARGEST / 2), -LARGEST), _DIVERGENCES
         )
         x = xp.where(has_diverged[index][:, None], proposals.x[index], states.x[index])
@@ -51,6 +51,12 @@ class Landmarks(NamedTuple):
 
     def plus(self, other: Self) -> Self:
         return type(self)(*map(namespace(self).concatenate, zip(self, other, strict=True)))
+
+
+def best_of_each(scores: Array, count: int) -> tuple[Array, Array]:
+    """The rows and chains of the highest scores, with at most one from each chain."""
+    chains = namespace(scores).argsort(-scores.max(0))[:count]
+    return scores.argmax(0)[chains], chains
 
 
 def log_mass_bound(log_density: Array, squares: Array, dimension: int) -> Array:

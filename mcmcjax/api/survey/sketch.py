@@ -1,129 +1,176 @@
 """The regions that hold a target's mass, from its draws and from the points on record.
 
-All is in the space that the tuned kernel whitens, where the draws are roughly a standard normal.
+All is in a whitened space, where the draws or their heaviest component are near a standard normal.
 """
+
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from mcmcjax.api.survey.peaks import LEAST_SEPARATION, Evaluate, Peaks, climb, laplace, separations
-from mcmcjax.api.survey.tails import Probe, wide_components
-from mcmcjax.core.arrays import evenly_spaced, take
+from mcmcjax.api.survey.tails import UNEXPLAINED, Probe, wide_components
+from mcmcjax.core.arrays import take
 from mcmcjax.core.mixture import Mixture
 from mcmcjax.engine.landmarks import NEGLIGIBLE, Landmarks, log_mass_bound
 
 MOST_COMPONENTS = 32
 _LEAST_WEIGHT = 1e-3
-_MOST_CLIMBERS, _RESTARTS = 24, 48
+_MOST_CLIMBERS, _MOST_HINTS, _RESTARTS, _MOST_ROUNDS = 16, 48, 48, 6
 
 
-def sketch(
+class Sketch(NamedTuple):
+    """A mixture. Its last components may be the `rungs` of a tail, whose weights are guesses."""
+
+    mixture: Mixture
+    rungs: int = 0
+
+    @classmethod
+    def of(
+        cls,
+        evaluate: Evaluate,
+        draws: Landmarks,
+        seen: Landmarks,
+        earlier: Self | None,
+        is_thorough: bool,
+        rng: np.random.Generator,
+    ) -> Self | None:
+        """Components for each region that has mass or chains. None if there is no new one.
+
+        Unless it `is_thorough`, a point is passed over if one normal for all draws explains it.
+        """
+        size, squares = draws.x.shape[1], np.vecdot(draws.x, draws.x)
+        heights = draws.log_density + squares / 2
+        bulk = Mixture.normal(np.median(heights), np.zeros(size), np.eye(size))
+        known = earlier.mixture if earlier else bulk
+        margin = UNEXPLAINED + min(4 * np.median(np.abs(heights - bulk.log_masses)), 2 * size**0.5)
+
+        points = seen.plus(draws)
+        has_diverged = np.isnan(points.log_density)
+        points.log_density[has_diverged] = evaluate(points.x[has_diverged])[0]
+        usual = np.median(log_mass_bound(draws.log_density, squares, size))
+        matters = (
+            log_mass_bound(points.log_density, np.vecdot(points.x, points.x), size)
+            > usual - NEGLIGIBLE
+        )
+        odd = take(points, matters & (has_diverged | (_excess(points, known) > margin)))
+        peaks = _climb(evaluate, odd, known, margin / 2)
+
+        parts = [known]
+        if not earlier and (is_thorough or peaks.is_reached.any()):
+            parts = _modes(evaluate, _modes(evaluate, [], peaks), climb(evaluate, _diverse(draws)))
+            odd, parts = take(points, matters), parts or [bulk]
+        elif earlier:
+            parts = _modes(evaluate, parts, peaks)
+        probe = None if earlier else Probe.of(evaluate, *draws)
+        mixture = _explaining(evaluate, parts, odd, probe, rng, climbs=parts[0] is not bulk)
+
+        mixture = mixture if earlier else _with_bulk(mixture, bulk, draws)
+        is_kept = np.isin(np.arange(len(mixture.means)), mixture.log_parts(draws.x).argmax(-1))
+        is_kept |= mixture.weights > _LEAST_WEIGHT
+        if earlier:
+            new = take(mixture, is_kept & (np.arange(len(is_kept)) >= len(known.means)))
+            return cls(Mixture.of([new, known]), earlier.rungs) if len(new.means) else None
+        mixture = take(mixture, is_kept)
+        rungs = probe.ladder(bulk, mixture) if probe else []
+        mixture = Mixture.of([mixture if len(mixture.means) > 1 else bulk, *rungs])
+        return cls(mixture, len(rungs)) if len(mixture.means) > 1 else None
+
+
+def _explaining(
     evaluate: Evaluate,
-    draws: Landmarks,
-    seen: Landmarks,
-    is_thorough: bool,
+    parts: list[Mixture],
+    points: Landmarks,
+    probe: Probe | None,
     rng: np.random.Generator,
-) -> Mixture | None:
-    """Components for every region that has mass or chains, or None if one normal will do.
+    climbs: bool,
+) -> Mixture:
+    """The parts, with more modes and wide components while they explain more of the points."""
+    for _ in range(_MOST_ROUNDS):
+        count, known = len(parts), Mixture.of(parts)
+        left = take(points, _excess(points, known) > UNEXPLAINED)
+        if climbs:
+            parts = _modes(evaluate, parts, _climb(evaluate, left, known, UNEXPLAINED / 2))
+        if len(parts) == count:
+            hints = (z := _diverse(left, _MOST_HINTS)), *evaluate(z)
+            hints = (
+                tuple(map(np.concatenate, zip(hints, probe[:3], strict=True))) if probe else hints
+            )  # type: ignore[assignment]
+            parts = parts + wide_components(evaluate, known, hints, rng)
+        # Where three modes were found, there may be more, as when labels can be swapped.
+        if len(parts) == count and climbs and (known.weights > _LEAST_WEIGHT).sum() > 2:
+            parts = _modes(evaluate, parts, _climb(evaluate, _restarts(known, rng), known, -np.inf))
+        if len(parts) == count or len(parts) > MOST_COMPONENTS:
+            break
+    return Mixture.of(parts)
 
-    Unless it `is_thorough`, the draws themselves are taken to lie in one mode.
-    """
-    size, squares = draws.x.shape[1], np.vecdot(draws.x, draws.x)
-    heights = draws.log_density + squares / 2
-    bulk = Mixture.normal(np.median(heights), np.zeros(size), np.eye(size))
-    margin = 2 + 4 * np.median(np.abs(heights - bulk.log_masses))
+
+def _excess(points: Landmarks, known: Mixture) -> np.ndarray:
+    return np.asarray(points.log_density - known.log_density(points.x))
+
+
+def _climb(evaluate: Evaluate, points: Landmarks, known: Mixture, margin: float) -> Peaks:
+    """Climb from some of the points, each until `known` explains its height and its slope."""
 
     def is_explained(z: np.ndarray, log_density: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        is_gentle = np.vecdot(gradient, gradient) < 9 * (np.vecdot(z, z) + size)
-        return is_gentle & (log_density - bulk.log_density(z) < margin / 2)
-
-    points = seen.plus(draws)
-    has_diverged = np.isnan(points.log_density)
-    points.log_density[has_diverged] = evaluate(points.x[has_diverged])[0]
-    usual = np.median(log_mass_bound(draws.log_density, squares, size))
-    bounds = log_mass_bound(points.log_density, np.vecdot(points.x, points.x), size)
-    is_odd = has_diverged | (points.log_density - bulk.log_density(points.x) > margin)
-    odd = take(points, is_odd & (bounds > usual - NEGLIGIBLE))
-    peaks = climb(evaluate, _diverse(odd), is_explained)
-
-    modes: list[Mixture] = []
-    if is_thorough or peaks.is_reached.any():
-        own = climb(evaluate, _diverse(draws))
-        modes = _modes(evaluate, [], Peaks(*map(np.concatenate, zip(peaks, own, strict=True))))
-        # Where three modes were found, there may be more, as when labels can be swapped.
-        while len(_significant(modes)) > 2 and len(modes) <= MOST_COMPONENTS:
-            count, modes = len(_significant(modes)), _restarted(evaluate, modes, rng)
-            if len(_significant(modes)) == count:
-                break
-
-    probe, parts = Probe.of(evaluate, *draws), modes or [bulk]
-    hints = np.concatenate([_diverse(odd), _diverse(draws)[: _MOST_CLIMBERS * bool(modes)]])
-    evaluated = zip((hints, *evaluate(hints)), probe[:3], strict=True)
-    parts += wide_components(
-        evaluate, Mixture.of(parts), tuple(map(np.concatenate, evaluated)), rng
-    )
-    mixture = _with_bulk(Mixture.of(parts), bulk, draws)
-    is_occupied = np.isin(np.arange(len(mixture.means)), mixture.log_parts(draws.x).argmax(-1))
-    mixture = take(mixture, (mixture.weights > _LEAST_WEIGHT) | is_occupied)
-    mixture = Mixture.of(
-        [mixture if len(mixture.means) > 1 else bulk, *probe.ladder(bulk, mixture)]
-    )
-    return mixture if len(mixture.means) > 1 else None
-
-
-def _diverse(points: Landmarks) -> np.ndarray:
-    """The highest point, and then each that is furthest from those before it."""
-    if len(points.x) <= _MOST_CLIMBERS:
-        return points.x
-    chosen, distances = [int(points.log_density.argmax())], np.full(len(points.x), np.inf)
-    while len(chosen) < _MOST_CLIMBERS * 2 // 3:
-        distances = np.minimum(distances, ((points.x - points.x[chosen[-1]]) ** 2).sum(-1))
-        chosen.append(int(distances.argmax()))
-    return np.concatenate([points.x[chosen], evenly_spaced(points.x, _MOST_CLIMBERS // 3)])
-
-
-def _modes(evaluate: Evaluate, modes: list[Mixture], peaks: Peaks) -> list[Mixture]:
-    """The modes, and one more for each peak that none of them accounts for."""
-    modes, failed = list(modes), []
-    for z, log_density, scale, is_reached in _highest_first(peaks):
-        if not is_reached or len(modes) > MOST_COMPONENTS:
-            continue
-        is_known = any(
-            (mode.whitened(z) ** 2).sum() < 1 and abs(mode.log_density(z) - log_density) < 1
-            for mode in modes
+        nearest = known.log_parts(z).argmax(-1)
+        u, pull = (
+            known.whitened(z)[np.arange(len(z)), nearest],
+            np.vecmat(gradient, known.factors[nearest]),
         )
-        if (
-            is_known
-            or any(np.linalg.norm(z - other) < scale for other in failed)
-            or len(failed) > 2
-        ):
+        is_gentle = np.vecdot(pull, pull) < 9 * (np.vecdot(u, u) + z.shape[1])
+        return is_gentle & (log_density - known.log_density(z) < margin)
+
+    return climb(evaluate, _diverse(points) if margin > 0 else points.x, is_explained)
+
+
+def _diverse(points: Landmarks, most: int = _MOST_CLIMBERS) -> np.ndarray:
+    """Points from the highest to the lowest, and as many that lie furthest from those."""
+    if len(points.x) <= most:
+        return np.asarray(points.x)
+    ranks = np.arange(most // 2) * len(points.x) // (most // 2)
+    chosen, distances = (
+        np.argsort(-points.log_density)[ranks].tolist(),
+        np.full(len(points.x), np.inf),
+    )
+    for done in range(most - 1):
+        distances = np.minimum(distances, ((points.x - points.x[chosen[done]]) ** 2).sum(-1))
+        if done == len(chosen) - 1:
+            chosen.append(distances.argmax())
+    return np.asarray(points.x[chosen])
+
+
+def _modes(evaluate: Evaluate, known: list[Mixture], peaks: Peaks) -> list[Mixture]:
+    """The known components, and one more for each peak that none of them accounts for."""
+    known, tried, failures = list(known), [], 0
+    for index in np.argsort(-peaks.log_density):
+        z, log_density, scale, is_reached = take(peaks, index)
+        if not is_reached or any(np.linalg.norm(z - other) < scale for other in tried):
             continue
+        if known:
+            mixture = Mixture.of(known)
+            if (mixture.whitened(z) ** 2).sum(-1).min() < 1 and abs(
+                mixture.log_density(z) - log_density
+            ) < 1:
+                continue
+        tried.append(z)
         if (mode := laplace(evaluate, z, scale)) is None or (mode.whitened(z) ** 2).sum() > 4:
-            failed.append(z)
-        elif not modes or separations(Mixture.of(modes), mode).min() > LEAST_SEPARATION:
-            modes.append(mode)
-    return modes
+            failures += 1
+        elif not known or separations(mixture, mode).min() > LEAST_SEPARATION:
+            known.append(mode)
+        if failures > 2 or len(known) > MOST_COMPONENTS:
+            break
+    return known
 
 
-def _highest_first(peaks: Peaks) -> list[Peaks]:
-    return [take(peaks, index) for index in np.argsort(-peaks.log_density)]
-
-
-def _significant(modes: list[Mixture]) -> list[Mixture]:
-    weights = Mixture.of(modes).weights if modes else []
-    return [mode for mode, weight in zip(modes, weights, strict=True) if weight > _LEAST_WEIGHT]
-
-
-def _restarted(evaluate: Evaluate, modes: list[Mixture], rng: np.random.Generator) -> list[Mixture]:
-    """The modes after more climbs, from a normal that covers those which are known."""
-    means = Mixture.of(_significant(modes)).means
+def _restarts(known: Mixture, rng: np.random.Generator) -> Landmarks:
+    """Points of a normal that covers the means of the components that have mass."""
+    means = known.means[known.weights > _LEAST_WEIGHT]
     mixing = rng.standard_normal((_RESTARTS, len(means))) * 1.5 / len(means) ** 0.5
-    starts = means.mean(0) + mixing @ (means - means.mean(0))
-    return _modes(evaluate, modes, climb(evaluate, starts))
+    return Landmarks(means.mean(0) + mixing @ (means - means.mean(0)), np.zeros(_RESTARTS))
 
 
 def _with_bulk(mixture: Mixture, bulk: Mixture, draws: Landmarks) -> Mixture:
     """If most draws lie in no component, their own normal beside those that are unlike it."""
-    excess = draws.log_density - mixture.log_density(draws.x)
-    if np.median(excess) < 2 + draws.x.shape[1] / 4:
+    if np.median(_excess(draws, mixture)) < UNEXPLAINED + draws.x.shape[1] / 4:
         return mixture
     return Mixture.of([bulk, take(mixture, separations(mixture, bulk) > LEAST_SEPARATION)])

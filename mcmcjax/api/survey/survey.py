@@ -8,20 +8,22 @@ from mcmcjax.api.backend import Backend
 from mcmcjax.api.checks.health import Health
 from mcmcjax.api.describe import describe_point
 from mcmcjax.api.problems import Problem
-from mcmcjax.api.survey.sketch import sketch
+from mcmcjax.api.survey.sketch import Sketch
 from mcmcjax.core.arrays import Array, cast_floats, evenly_spaced, namespace, take
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.machine import fetch, one_blas_thread
 from mcmcjax.core.mixture import Mixture
+from mcmcjax.core.preconditioner import Dense, Preconditioner
 from mcmcjax.engine.chains import Chains
 from mcmcjax.engine.evidence import Block
-from mcmcjax.engine.landmarks import Landmarks
+from mcmcjax.engine.landmarks import Landmarks, best_of_each
 
 MOST_COORDINATES = 1000  # since each mode takes a Hessian
 _MOST_STARTS, _DRAWS = 256, 64
-# A region is missed if it has under a quarter of its weight, where ten effective draws were due.
-_LEAST_SHARE, _LEAST_EXPECTED = 0.25, 10
+# A region is missed if it has less than a share of its rough weight, where ten effective draws were
+# due. Jumps that reach it at all know its weight better than the sketch does.
+_LEAST_SHARE, _LEAST_EXPECTED = {False: 0.25, True: 0.01}, 10
 
 
 class Survey(NamedTuple):
@@ -29,7 +31,7 @@ class Survey(NamedTuple):
 
     seen: Landmarks | None = None  # None where the kernel or the dimension allows no survey
     depth: int = 0  # of the last look at these draws: 1 for a quick one, and 2 for a thorough one
-    mixture: Mixture | None = None
+    sketch: Sketch | None = None
     visits: Any = 0.0  # of the draws, to each of its components
 
     @classmethod
@@ -51,70 +53,95 @@ class Survey(NamedTuple):
         return self._replace(seen=self.seen.plus(landmarks)) if self.seen and landmarks else self
 
     def after(self, backend: Backend, chains: Chains, block: Block, depth: int) -> Self:
-        """Weigh what has been seen against a block of draws. Those then stand for all of it."""
-        if self.seen is None or self.mixture is not None:
+        """Weigh what has been seen against a block. After a thorough look its draws stand for it all."""
+        if self.seen is None:
             return self
-        draws, latest = backend.get(_draws_and_landmarks, block, chains.kernel.covariance)
-        covariance = cast_floats(fetch(chains.kernel.covariance), float)
-        centre, layout = np.median(draws.x, 0).astype(float), chains.states.layout
+        earlier, layout = self.sketch, Layout.of(backend.model.source.position)
+        if earlier:
+            draws, latest = backend.get(_draws_and_unexplained, block, earlier.mixture)
+            heaviest = take(earlier.mixture, earlier.mixture.log_masses.argmax())
+            centre, covariance = heaviest.means, Dense(heaviest.factors)
+        else:
+            draws, latest = backend.get(_draws_and_landmarks, block, chains.kernel.covariance)
+            centre = np.median(draws.x, 0).astype(float)
+            covariance = cast_floats(fetch(chains.kernel.covariance), float)
+        frame = _Frame(centre, covariance)
 
         def evaluate(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             if not len(z):
                 return np.empty(0), np.empty(z.shape)
-            states = backend.evaluate(chains, layout.unravel(centre + covariance.forward(z)))
+            states = backend.points_at(chains, layout.unravel(centre + covariance.forward(z)))
             gradients = covariance.pull(states.gradient.astype(float))
             is_finite = np.isfinite(states.log_density + gradients.sum(-1))
             values = np.where(is_finite, states.log_density.astype(float), -np.inf)
             return values, np.where(is_finite[:, None], gradients, 0.0)
 
-        def whitened(points: Landmarks) -> Landmarks:
-            return Landmarks(
-                covariance.inverse(points.x - centre), points.log_density.astype(float)
-            )
-
         rng = np.random.default_rng([*fetch(chains.seed).tolist(), int(fetch(chains.clock))])
         with one_blas_thread():
-            found = sketch(
-                evaluate, whitened(draws), whitened(self.seen.plus(latest)), depth > 1, rng
-            )
-        if found is None:
-            return type(self)(evenly_spaced(draws, 16), depth)
-        factors = covariance.forward(found.factors.mT).mT
-        parts = map(
-            Mixture.normal,
-            found.log_masses + covariance.log_jacobian(centre),
-            centre + covariance.forward(found.means),
-            factors,
+            points = frame.whitened(draws), frame.whitened(self.seen.plus(latest))
+            found = Sketch.of(evaluate, *points, earlier and frame.inward(earlier), depth > 1, rng)
+        seen = take(draws, slice(_DRAWS // 4))
+        surveyed = self._replace(
+            seen=seen if found or depth > 1 else self.seen.plus(seen), depth=max(depth, self.depth)
         )
-        return type(self)(self.seen, depth, Mixture.of(list(parts)))
+        return surveyed._replace(sketch=frame.outward(found), visits=0.0) if found else surveyed
 
     def counting(self, backend: Backend, block: Block) -> Self:
         """With a block of draws among the visits."""
-        if self.mixture is None:
+        if self.sketch is None:
             return self
-        return self._replace(visits=self.visits + backend.get(_visits, block, self.mixture))
+        return self._replace(visits=self.visits + backend.get(_visits, block, self.sketch.mixture))
 
-    def problem(self, health: Health) -> Problem | None:
+    def problem(self, health: Health, jumps: bool) -> Problem | None:
         """Name a region whose mass the draws lack."""
-        if self.mixture is None or not np.any(self.visits):
+        if self.sketch is None or not np.any(self.visits):
             return None
-        record, weights = health.record, self.mixture.weights
+        (mixture, rungs), record = self.sketch, health.record
         counted = health.ess * self.visits.sum() / (record.tally.steps * record.chains)
-        shares = self.visits / self.visits.sum()
-        is_missed = (shares < _LEAST_SHARE * weights) & (counted * weights > _LEAST_EXPECTED)
-        if not is_missed.any():
+        weights, shares = np.asarray(mixture.weights), self.visits / self.visits.sum()
+        is_missed = (shares < _LEAST_SHARE[jumps] * weights) & (counted * weights > _LEAST_EXPECTED)
+        if not is_missed[: len(weights) - rungs].any():
             return None
-        missed, model = np.argmax(is_missed * weights), record.backend.model
-        position = Layout.of(model.source.position).unravel(self.mixture.means[missed])
-        widest = np.abs(self.mixture.factors[missed]).max()
+        missed, model = (
+            np.argmax((is_missed * weights)[: len(weights) - rungs]),
+            record.backend.model,
+        )
+        position = Layout.of(model.source.position).unravel(mixture.means[missed])
         return Problem(
             "multimodal",
             f"A separate mode or a wide tail holds about {weights[missed]:.0%} of the mass, and "
             f"only {shares[missed]:.1%} of the draws. It lies around "
-            f"{describe_point(model.target, position)}, and spreads by up to {widest:.2g} in the "
-            "unconstrained space.",
-            "Use the automatic sampler, which jumps between modes, or kernel=mj.Tempering().",
+            f"{describe_point(model.target, position)}.",
+            "Use kernel=mj.Tempering()."
+            if jumps
+            else "Leave `kernel` out, since the automatic sampler jumps between modes.",
         )
+
+
+class _Frame(NamedTuple):
+    """The whitened space z, where x = centre + covariance.forward(z)."""
+
+    centre: Array
+    covariance: Preconditioner
+
+    def whitened(self, points: Landmarks) -> Landmarks:
+        z = self.covariance.inverse(points.x - self.centre)
+        return Landmarks(z, points.log_density.astype(float))
+
+    def inward(self, sketch: Sketch) -> Sketch:
+        means = self.covariance.inverse(sketch.mixture.means - self.centre)
+        return _mapped(sketch, means, self.covariance.inverse(sketch.mixture.factors.mT).mT)
+
+    def outward(self, sketch: Sketch) -> Sketch:
+        means = self.centre + self.covariance.forward(sketch.mixture.means)
+        return _mapped(sketch, means, self.covariance.forward(sketch.mixture.factors.mT).mT)
+
+
+def _mapped(sketch: Sketch, means: Array, factors: Array) -> Sketch:
+    """The sketch after a linear map, with the same density at the same points."""
+    heights = sketch.mixture.log_masses - sketch.mixture.log_determinants
+    parts = map(Mixture.normal, heights + np.linalg.slogdet(factors)[1], means, factors)
+    return sketch._replace(mixture=Mixture.of(list(parts)))
 
 
 def _some_starts(states: Point) -> Landmarks:
@@ -125,15 +152,36 @@ def _some_states(states: Point) -> Landmarks:
     return evenly_spaced(Landmarks(states.x, states.log_density), _DRAWS)
 
 
-def _draws_and_landmarks(block: Block, covariance: Any) -> tuple[Landmarks, Landmarks]:
-    xp, states = namespace(block), block.rows.states
-    chains = states.x.shape[1]
-    rows = xp.arange(_DRAWS) * block.steps // _DRAWS
-    index = rows, np.arange(_DRAWS) * max(chains // _DRAWS, 1) % chains
-    return Landmarks(states.x[index], states.log_density[index]), Landmarks.of(block, covariance)
+def _draws_and_landmarks(block: Block, covariance: Preconditioner) -> tuple[Landmarks, Landmarks]:
+    return _some_draws(block), Landmarks.of(block, covariance)
+
+
+def _draws_and_unexplained(block: Block, mixture: Mixture) -> tuple[Landmarks, Landmarks]:
+    points, xp = _points(block), namespace(block)
+    excess = points.log_density - mixture.log_density(points.x)
+    return _some_draws(block), take(
+        points, best_of_each(xp.where(block.filled, excess, -np.inf), _DRAWS // 8)
+    )
+
+
+def _some_draws(block: Block) -> Landmarks:
+    chains, rows = (
+        block.rows.infos.acceptance_rate.shape[1],
+        namespace(block).arange(_DRAWS) * block.steps // _DRAWS,
+    )
+    return take(_points(block), (rows, np.arange(_DRAWS) * max(chains // _DRAWS, 1) % chains))
+
+
+def _points(block: Block) -> Landmarks:
+    states = block.rows.states
+    x = (
+        states.x
+        if isinstance(states, Point)
+        else Layout.of(states.position, 2).ravel(states.position)
+    )
+    return Landmarks(x, states.log_density)
 
 
 def _visits(block: Block, mixture: Mixture) -> Array:
-    position = block.positions()
-    x = Layout.of(position, batch_axes=2).ravel(position)
-    return (block.filled[..., None] * namespace(x).exp(mixture.log_shares(x))).sum((0, 1))
+    xp, x = namespace(block), _points(block).x
+    return xp.where(block.filled[..., None], xp.exp(mixture.log_shares(x)), 0.0).sum((0, 1))

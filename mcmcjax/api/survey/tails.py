@@ -12,7 +12,7 @@ from mcmcjax.core.mixture import Mixture
 _STRETCHES = np.geomspace(2, 256, 32)
 _LEAST_DEEP_MASS = 5e-4  # an exponential tail has a third of this
 _MOST_RUNGS, _MOST_FAILURES, _POINTS = 8, 3, 32
-_UNEXPLAINED = 2.0  # how far a log density lies above what is known of it
+UNEXPLAINED = 2.0  # how far a log density lies above what is known of it
 
 
 class Probe(NamedTuple):
@@ -38,7 +38,7 @@ class Probe(NamedTuple):
 
     def ladder(self, bulk: Mixture, known: Mixture) -> list[Mixture]:
         """Ever wider copies of the bulk, if enough of the deep mass is still unexplained."""
-        deep_mass = self.deep_mass * (self.log_density > known.log_density(self.z) + _UNEXPLAINED)
+        deep_mass = self.deep_mass * (self.log_density > known.log_density(self.z) + UNEXPLAINED)
         if deep_mass.mean() < _LEAST_DEEP_MASS:
             return []
         widest = 2 * _STRETCHES[deep_mass > _LEAST_DEEP_MASS].max()
@@ -64,14 +64,14 @@ def wide_components(
     """
     (z, values, gradients), found = points, []
     is_open, failures = np.isfinite(values), 0
-    while failures < _MOST_FAILURES and len(found) < _MOST_RUNGS:
+    while is_open.any() and failures < _MOST_FAILURES and len(found) < _MOST_RUNGS:
         # As if each point lay in a scaled copy of the component that is nearest to it.
         nearest = known.log_parts(z).argmax(-1)
         u = known.whitened(z)[np.arange(len(z)), nearest]
         pull = -np.vecdot(gradients, z - known.means[nearest])
         log_scales = np.log(np.vecdot(u, u) / pull) / 2
         log_volumes = z.shape[1] * log_scales + known.log_determinants[nearest]
-        is_open &= values > known.log_density(z) + _UNEXPLAINED
+        is_open &= values > known.log_density(z) + UNEXPLAINED
         is_unlike = z.shape[1] * np.log(np.cosh(log_scales)) / 2 > LEAST_SEPARATION / 2
         log_masses = np.where(is_open & is_unlike, values + pull / 2 + log_volumes, -np.inf)
         best = log_masses.argmax()
@@ -82,7 +82,7 @@ def wide_components(
         if fitted and separations(known, fitted).min() > LEAST_SEPARATION:
             fitted = _weighed(evaluate, known, fitted, rng)
             # A fit that holds far less mass than it claims is of no real region.
-            if fitted.log_density(z[best]) > values[best] - 2 * _UNEXPLAINED:
+            if fitted.log_density(z[best]) > values[best] - 2 * UNEXPLAINED:
                 found.append(fitted)
                 known = Mixture.of([known, fitted])
                 continue
@@ -93,9 +93,9 @@ def wide_components(
 def _weighed(
     evaluate: Evaluate, known: Mixture, normal: Mixture, rng: np.random.Generator
 ) -> Mixture:
-    """The normal with the mass that `known` leaves unexplained there, by importance sampling."""
+    """The normal with no more mass than `known` leaves unexplained, by importance sampling."""
     z = normal.means + rng.standard_normal((_POINTS, normal.means.shape[1])) @ normal.factors[0].T
     values, _ = evaluate(z)
     unexplained = values + np.log1p(-np.exp(np.fmin(known.log_density(z) - values, 0)))
     log_ratio = log_sum(unexplained - normal.log_density(z), 0) - np.log(_POINTS)
-    return normal._replace(log_masses=normal.log_masses + log_ratio)
+    return normal._replace(log_masses=normal.log_masses + min(log_ratio, 0))
