@@ -63,9 +63,13 @@ def _unzip(*parts):
         return json.loads(archive.read(archive.namelist()[0]))
 
 
+def dataset(name):
+    return _unzip("data", "data", name + ".json.zip")
+
+
 def _posteriordb(name):
     """A posterior's data, and the moments of its reference draws."""
-    raw = _unzip("data", "data", name.split("-")[0] + ".json.zip")
+    raw = dataset(name.split("-")[0])
     chains = _unzip("reference_posteriors", "draws", "draws", name + ".json.zip")
     columns = {}
     for label in chains[0]:

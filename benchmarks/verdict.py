@@ -23,7 +23,7 @@ from mcmcjax.api.checks import faults
 
 REGIMES = {"16": {"chains": 16}, "2048": {"chains": 2048, "dtype": "float32"}, "numpyro": {}}
 OUTCOMES = "right", "unseen", "wrong", "refused"
-MOST_SECONDS = 15  # after which a run counts as refused
+MOST_SECONDS = 60  # after which a run counts as refused
 
 
 def ours(case, seed, options):

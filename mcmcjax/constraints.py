@@ -188,9 +188,7 @@ def _gap(like: Array, bound: Scalar) -> Array:
     """The least distance from a bound, in the precision of an array. It leaves room for 1/gap."""
     limits = np.finfo(like.dtype if is_continuous(like) else float)
     return (
-        namespace(bound)
-        .maximum(limits.epsneg * abs(bound), 1024 * limits.tiny)
-        .astype(limits.dtype)
+        namespace(bound).maximum(limits.eps * abs(bound), 1024 * limits.tiny).astype(limits.dtype)
     )
 
 
@@ -204,10 +202,8 @@ def _nearness(log_distance: Array, log_gap: Array) -> Array:
 
 def _off_bound(x: Array, bound: Scalar, side: int) -> Array:
     """x, or the nearest number to the bound on its side. `where` keeps a NaN out of the gradient."""
-    xp, gap = namespace(x, bound), _gap(x, bound)
-    # Above a power of two the numbers are twice as far apart as below it.
-    edge = xp.where(bound + side * gap == bound, bound + 2 * side * gap, bound + side * gap)
-    return xp.where(x < edge if side > 0 else x > edge, edge.astype(x.dtype), x)
+    xp, edge = namespace(x, bound), (bound + side * _gap(x, bound)).astype(x.dtype)
+    return xp.where(x < edge if side > 0 else x > edge, edge, x)
 
 
 def _fill_lower_triangle(entries: Array, offset: int) -> Array:
