@@ -5,7 +5,7 @@
 The targets are those of benchmarks/exact.py. A fit is *wrong* if a marginal probability or a
 component's weight is off by five standard errors at an ESS of 500. It is *unseen* if it is right
 but for components that `init`, the starts and every visited point all lay outside of.
-NumPyro runs four chains of NUTS from the same starts, and is *refused* if R-hat > 1.01 or ESS < 400.
+NumPyro runs four chains of NUTS from like starts. It is *refused* at R-hat > 1.01 or ESS < 400.
 """
 
 import collections

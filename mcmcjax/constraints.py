@@ -188,7 +188,9 @@ def _gap(like: Array, bound: Scalar) -> Array:
     """The least distance from a bound, in the precision of an array. It leaves room for 1/gap."""
     limits = np.finfo(like.dtype if is_continuous(like) else float)
     return (
-        namespace(bound).maximum(limits.eps * abs(bound), 1024 * limits.tiny).astype(limits.dtype)
+        namespace(bound)
+        .maximum(namespace(bound).abs(bound) * limits.eps, 1024 * limits.tiny)
+        .astype(limits.dtype)
     )
 
 
@@ -201,7 +203,7 @@ def _nearness(log_distance: Array, log_gap: Array) -> Array:
 
 
 def _off_bound(x: Array, bound: Scalar, side: int) -> Array:
-    """x, or the nearest number to the bound on its side. `where` keeps a NaN out of the gradient."""
+    """x, or a number next to the bound. Unlike `maximum`, `where` keeps NaN out of the gradient."""
     xp, edge = namespace(x, bound), (bound + side * _gap(x, bound)).astype(x.dtype)
     return xp.where(x < edge if side > 0 else x > edge, edge, x)
 

@@ -127,11 +127,12 @@ def two_modes(x, data):
 
 
 @pytest.mark.parametrize("sd", [1.0, 0.01])
-def test_far_modes_are_named(sd):
+def test_far_modes_are_named_if_the_kernel_cannot_jump(sd):
     for seed in SEEDS:
         with raises_problem("multimodal", r"2 separate modes.*x=-1[45].*Tempering"):
             data = {"log_weight": np.log(0.25), "sd": sd}
-            mj.sample(two_modes, starts=np.repeat([-15.0, 15.0], 8), data=data, seed=seed)
+            starts = np.repeat([-15.0, 15.0], 8)
+            mj.sample(two_modes, starts=starts, data=data, kernel=mj.HarmonicHMC(), seed=seed)
 
 
 def test_chains_in_a_negligible_mode_are_recovered():

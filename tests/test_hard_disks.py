@@ -150,7 +150,7 @@ def test_the_kernel_works_through_sample():
         kernel=hard_disks.Sweep(),
         observe=lambda centres: hard_disks.measure(centres, diameter).contact,
         warmup=100,
-        draws=300,
+        draws=600,
         seed=11,
     )
     assert abs(fit.draws.mean() - published.EQUILIBRIUM[0.3]) < SIGMAS * mj.diagnostics.mcse(

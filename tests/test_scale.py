@@ -42,8 +42,9 @@ def test_moments_stop_when_converged_and_see_modes():
     fit = fit_normal(keep="moments", seed=1)
     assert np.abs(fit.moments.mean / fit.summary()["mcse"]).max() < 5
     assert fit.summary()["ess_tail"].min() >= 1000
+    options = {"starts": [-20, 20] * 4, "kernel": mj.HMC(), "keep": "moments", "seed": 1}
     with pytest.raises(mj.SamplingError, match="multimodal"):
-        mj.sample(lambda x: -((abs(x) - 20) ** 2), starts=[-20, 20] * 4, keep="moments", seed=1)
+        mj.sample(lambda x: -((abs(x) - 20) ** 2), **options)
 
 
 @pytest.mark.parametrize("dimension", [2, 300], ids=["host_noise", "device_noise"])

@@ -75,13 +75,14 @@ def test_many_short_chains_weigh_a_mode():
     assert_weights(mj.sample(exact.mixture, [0], data=data, chains=1024, seed=1), data)
 
 
-def test_a_named_kernel_is_told_of_the_mode_that_it_lost():
+@pytest.mark.parametrize("kernel", [mj.MALA(), mj.RandomWalk()], ids=["MALA", "RandomWalk"])
+def test_a_named_kernel_is_told_of_the_mode_that_it_lost(kernel):
     with raises_problem("multimodal", r"about 90% of the mass.*x=\[3\..*Leave `kernel` out"):
         mj.sample(
             exact.mixture,
             3 * np.eye(5)[0],
             data=two_parts(5, 0.9, 3, 0.002),
-            kernel=mj.MALA(),
+            kernel=kernel,
             seed=1,
         )
 

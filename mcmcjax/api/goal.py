@@ -87,7 +87,7 @@ class Goal(NamedTuple):
         earlier = [ess for length, ess in self.checks if 4 * length <= record.length]
         is_stagnant = bool(earlier) and health.ess < 1.5 * earlier[-1] and health.growth > 4
         if is_stagnant and spent > 0.05 * limit and self.wanted.max_evaluations is None:
-            return f"{record.length} draws a chain, with no gain of late (max_evaluations= allows more)"
+            return f"{record.length} draws a chain, with a flat ESS (max_evaluations= allows more)"
         if is_long and health.growth > 20:
             return f"{record.length} draws a chain (max_evaluations= allows more)"
         if record.length * min(1.05 * health.growth, 2) > _most_length(record):

@@ -33,8 +33,8 @@ class Remedies(NamedTuple):
     """The changes that are left, each for one use, and the last that was made.
 
     The automatic sampler answers sharp curvature with smaller steps, which needs no new program,
-    and then with `HalvingHMC`, and separate modes with jumps. A named kernel stays what it is, and is only tuned again if the run
-    must converge.
+    and then with `HalvingHMC`. It answers separate modes with jumps. A named kernel stays what it
+    is, and is only tuned again if the run must converge.
     """
 
     left: tuple[Remedy, ...] = ()

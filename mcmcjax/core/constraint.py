@@ -23,7 +23,7 @@ class Constraint(Module):
         raise NotImplementedError
 
     def nearness(self, u: Array) -> Array:
-        """How far x has gone towards a bound, on a log scale on which 1 is the last number there."""
+        """How far x has gone towards a bound, on a log scale where 1 is the last number."""
         return namespace(u).zeros(u.shape)
 
 

@@ -79,6 +79,11 @@ class Independence(Kernel):
     def memory(self, dimension: int) -> float:
         return self._kernel().memory(dimension)
 
+    @property
+    def covariance(self) -> Any:
+        """That of the fitted proposal."""
+        return self.fitted.covariance
+
     def _kernel(self) -> Kernel:
         propose, log_proposal = self.propose, self.log_proposal
         if propose is None or log_proposal is None:

@@ -49,7 +49,7 @@ class ModeJumps(Kernel):
     def init(self, target: LogDensity, position: PyTree) -> JumpState:
         layout = Layout.of(position)
         x = jnp.asarray(layout.ravel(position))
-        label = self.mixture.log_parts(x).argmax()
+        label = jnp.argmax(self.mixture.log_parts(x))
         z = self.mixture.whitened(x)[label]
         return self._state(layout, label, self.kernel.init(self._of_z(target, layout, label), z))
 

@@ -93,7 +93,7 @@ def _only_in_float32(value: str, point: str) -> Problem:
     return Problem(
         "round_off",
         f"In float32 the log density is {value} at {point}, where in float64 it has mass. "
-        "Round-off or overflow is the cause, as in the Cholesky factor of a nearly singular matrix.",
+        "Round-off or overflow is the cause, as in the Cholesky factor of a near-singular matrix.",
         f"Make that step more stable, as with a larger jitter, or {IN_FLOAT64}.",
     )
 

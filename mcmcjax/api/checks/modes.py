@@ -42,7 +42,7 @@ def find_modes(names: list[str], means: np.ndarray, spreads: np.ndarray) -> Prob
         "multimodal",
         f"The chains sit in {len(groups)} separate modes and do not cross, so the modes' weights "
         f"are unknown: {listing([place(group) for group in groups])}.",
-        "Use kernel=mj.Tempering(), since tempering crosses between modes. If they only swap "
-        "labels, order the parameters with mj.constraints.ordered; if they mirror a scale, declare "
-        "it mj.constraints.positive.",
+        "Leave `kernel` out, or use kernel=mj.Tempering(), to cross between them. If they only "
+        "swap labels, order the parameters with mj.constraints.ordered; if they mirror a scale, "
+        "declare it mj.constraints.positive.",
     )

@@ -112,8 +112,9 @@ def _likely_cause(health: Health) -> str:
     tally = health.record.tally
     if tally.faults[Fault.ENERGY_ERROR] or tally.in_long_streaks:
         return (
-            "Some trajectories diverged or stuck, so the likely cause is a funnel: a scale that can "
-            "come near zero, with effects drawn from it. Write them as scale times a standard normal."
+            "Some trajectories diverged or stuck, so the likely cause is a funnel: a scale that "
+            "can come near zero, with effects drawn from it. Write each effect as the scale times "
+            "a standard normal."
         )
     if (steps := tally.evaluations / max(tally.steps, 1)) > _LONG_TRAJECTORY:
         return (

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mcmcjax.core.arrays import Array
 from mcmcjax.core.mixture import Mixture
 
-type Evaluate = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # log densities, gradients
+type Evaluate = Callable[[Array], tuple[np.ndarray, np.ndarray]]  # log densities, gradients
 
 # Two unit normals are this far apart at 2.4 sd, where their mixture has just two peaks.
 LEAST_SEPARATION = 0.7
@@ -23,11 +24,9 @@ class Peaks(NamedTuple):
     is_reached: np.ndarray
 
 
-def climb(
-    evaluate: Evaluate, z: np.ndarray, gives_up: Callable[..., Any] = lambda *_: False
-) -> Peaks:
+def climb(evaluate: Evaluate, z: Array, gives_up: Callable[..., Any] = lambda *_: False) -> Peaks:
     """L-BFGS from all points at once, each in a trust region so that it keeps to its own slope."""
-    z, (value, gradient) = z.copy(), evaluate(z)
+    z, (value, gradient) = np.array(z), evaluate(z)
     radius, variance = np.full(len(z), _FIRST_RADIUS), np.ones(len(z))
     steps, changes = np.zeros((2, _MEMORY, *z.shape))
     is_reached, is_active = np.zeros(len(z), bool), np.isfinite(value)

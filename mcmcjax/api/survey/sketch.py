@@ -61,12 +61,11 @@ class Sketch(NamedTuple):
             odd, parts = take(points, matters), parts or [bulk]
         elif earlier:
             parts = _modes(evaluate, parts, peaks)
-        probe = None if earlier else Probe.of(evaluate, *draws)
+        probe = None if earlier else Probe.of(evaluate, draws)
         mixture = _explaining(evaluate, parts, odd, probe, rng, climbs=parts[0] is not bulk)
 
         mixture = mixture if earlier else _with_bulk(mixture, bulk, draws)
-        is_kept = np.isin(np.arange(len(mixture.means)), mixture.log_parts(draws.x).argmax(-1))
-        is_kept |= mixture.weights > _LEAST_WEIGHT
+        is_kept = (mixture.weights > _LEAST_WEIGHT) | _holds_chains(mixture, draws)
         if earlier:
             new = take(mixture, is_kept & (np.arange(len(is_kept)) >= len(known.means)))
             return cls(Mixture.of([new, known]), earlier.rungs) if len(new.means) else None
@@ -91,10 +90,13 @@ def _explaining(
         if climbs:
             parts = _modes(evaluate, parts, _climb(evaluate, left, known, UNEXPLAINED / 2))
         if len(parts) == count:
-            hints = (z := _diverse(left, _MOST_HINTS)), *evaluate(z)
-            hints = (
-                tuple(map(np.concatenate, zip(hints, probe[:3], strict=True))) if probe else hints
-            )  # type: ignore[assignment]
+            z = _diverse(left, _MOST_HINTS)
+            hints = tuple(
+                map(
+                    np.concatenate,
+                    zip((z, *evaluate(z)), *[probe[:3]] if probe else [], strict=True),
+                )
+            )
             parts = parts + wide_components(evaluate, known, hints, rng)
         # Where three modes were found, there may be more, as when labels can be swapped.
         if len(parts) == count and climbs and (known.weights > _LEAST_WEIGHT).sum() > 2:
@@ -141,7 +143,8 @@ def _diverse(points: Landmarks, most: int = _MOST_CLIMBERS) -> np.ndarray:
 
 def _modes(evaluate: Evaluate, known: list[Mixture], peaks: Peaks) -> list[Mixture]:
     """The known components, and one more for each peak that none of them accounts for."""
-    known, tried, failures = list(known), [], 0
+    known, failures = list(known), 0
+    tried: list[np.ndarray] = []
     for index in np.argsort(-peaks.log_density):
         z, log_density, scale, is_reached = take(peaks, index)
         if not is_reached or any(np.linalg.norm(z - other) < scale for other in tried):
@@ -153,7 +156,9 @@ def _modes(evaluate: Evaluate, known: list[Mixture], peaks: Peaks) -> list[Mixtu
             ) < 1:
                 continue
         tried.append(z)
-        if (mode := laplace(evaluate, z, scale)) is None or (mode.whitened(z) ** 2).sum() > 4:
+        if (mode := laplace(evaluate, z, float(scale))) is None or (
+            mode.whitened(z) ** 2
+        ).sum() > 4:
             failures += 1
         elif not known or separations(mixture, mode).min() > LEAST_SEPARATION:
             known.append(mode)
@@ -167,6 +172,13 @@ def _restarts(known: Mixture, rng: np.random.Generator) -> Landmarks:
     means = known.means[known.weights > _LEAST_WEIGHT]
     mixing = rng.standard_normal((_RESTARTS, len(means))) * 1.5 / len(means) ** 0.5
     return Landmarks(means.mean(0) + mixing @ (means - means.mean(0)), np.zeros(_RESTARTS))
+
+
+def _holds_chains(mixture: Mixture, draws: Landmarks) -> np.ndarray:
+    """Which components some of the draws lie in, at the density that they predict."""
+    is_inside = np.abs(_excess(draws, mixture)) < UNEXPLAINED + draws.x.shape[1] ** 0.5 / 2
+    nearest = mixture.log_parts(draws.x).argmax(-1)
+    return np.bincount(nearest[is_inside], minlength=len(mixture.means)) > 2
 
 
 def _with_bulk(mixture: Mixture, bulk: Mixture, draws: Landmarks) -> Mixture:

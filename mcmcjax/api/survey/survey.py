@@ -1,5 +1,7 @@
 """The record of where a run has been, and whether its draws agree with it."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,7 +21,8 @@ from mcmcjax.engine.chains import Chains
 from mcmcjax.engine.evidence import Block
 from mcmcjax.engine.landmarks import Landmarks, best_of_each
 
-MOST_COORDINATES = 1000  # since each mode takes a Hessian
+# Each mode takes a Hessian, and without gradients that takes 2d² evaluations.
+_MOST_COORDINATES, _MOST_DIFFERENCED, _DIFFERENCE = 1000, 30, 1e-7
 _MOST_STARTS, _DRAWS = 256, 64
 # A region is missed if it has less than a share of its rough weight, where ten effective draws were
 # due. Jumps that reach it at all know its weight better than the sketch does.
@@ -38,8 +41,10 @@ class Survey(NamedTuple):
     def start(cls, backend: Backend, chains: Chains, init: Any) -> Self:
         """With the starts on record, and the point that they were dispersed around."""
         states = chains.states
-        can_climb = isinstance(states, Point) and states.gradient is not None
-        if not (can_climb and chains.dimension <= MOST_COORDINATES):
+        if not (isinstance(states, Point) and hasattr(chains.kernel, "covariance")):
+            return cls()
+        can_difference = states.x.dtype == np.float64 and chains.dimension <= _MOST_DIFFERENCED
+        if chains.dimension > _MOST_COORDINATES or (states.gradient is None and not can_difference):
             return cls()
         if init is None:
             return cls(backend.get(_some_starts, states))
@@ -53,7 +58,7 @@ class Survey(NamedTuple):
         return self._replace(seen=self.seen.plus(landmarks)) if self.seen and landmarks else self
 
     def after(self, backend: Backend, chains: Chains, block: Block, depth: int) -> Self:
-        """Weigh what has been seen against a block. After a thorough look its draws stand for it all."""
+        """Weigh the record against a block. After a thorough look, its draws replace the record."""
         if self.seen is None:
             return self
         earlier, layout = self.sketch, Layout.of(backend.model.source.position)
@@ -67,15 +72,9 @@ class Survey(NamedTuple):
             covariance = cast_floats(fetch(chains.kernel.covariance), float)
         frame = _Frame(centre, covariance)
 
-        def evaluate(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            if not len(z):
-                return np.empty(0), np.empty(z.shape)
-            states = backend.points_at(chains, layout.unravel(centre + covariance.forward(z)))
-            gradients = covariance.pull(states.gradient.astype(float))
-            is_finite = np.isfinite(states.log_density + gradients.sum(-1))
-            values = np.where(is_finite, states.log_density.astype(float), -np.inf)
-            return values, np.where(is_finite[:, None], gradients, 0.0)
-
+        evaluate = functools.partial(
+            frame.evaluate, lambda x: backend.points_at(chains, layout.unravel(x))
+        )
         rng = np.random.default_rng([*fetch(chains.seed).tolist(), int(fetch(chains.clock))])
         with one_blas_thread():
             points = frame.whitened(draws), frame.whitened(self.seen.plus(latest))
@@ -124,6 +123,23 @@ class _Frame(NamedTuple):
     centre: Array
     covariance: Preconditioner
 
+    def evaluate(
+        self, points_at: Callable[[Array], Point], z: Array
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The log densities and gradients. They are -inf and zero where either is not finite."""
+        if not len(z):
+            return np.empty(0), np.empty(z.shape)
+        states = points_at(self.centre + self.covariance.forward(z))
+        values = states.log_density.astype(float)
+        if states.gradient is None:
+            beside = (z[:, None] + _DIFFERENCE * np.eye(z.shape[1])).reshape(-1, z.shape[1])
+            others = points_at(self.centre + self.covariance.forward(beside)).log_density
+            gradients = (others.reshape(z.shape) - values[:, None]) / _DIFFERENCE
+        else:
+            gradients = self.covariance.pull(states.gradient.astype(float))
+        is_finite = np.isfinite(values + gradients.sum(-1))
+        return np.where(is_finite, values, -np.inf), np.where(is_finite[:, None], gradients, 0.0)
+
     def whitened(self, points: Landmarks) -> Landmarks:
         z = self.covariance.inverse(points.x - self.centre)
         return Landmarks(z, points.log_density.astype(float))
@@ -140,7 +156,7 @@ class _Frame(NamedTuple):
 def _mapped(sketch: Sketch, means: Array, factors: Array) -> Sketch:
     """The sketch after a linear map, with the same density at the same points."""
     heights = sketch.mixture.log_masses - sketch.mixture.log_determinants
-    parts = map(Mixture.normal, heights + np.linalg.slogdet(factors)[1], means, factors)
+    parts = map(Mixture.normal, (heights + np.linalg.slogdet(factors)[1]).tolist(), means, factors)
     return sketch._replace(mixture=Mixture.of(list(parts)))
 
 

@@ -8,6 +8,7 @@ from mcmcjax.adaptation.window import typical_drop
 from mcmcjax.api.survey.peaks import LEAST_SEPARATION, Evaluate, laplace, separations
 from mcmcjax.core.arrays import log_sum
 from mcmcjax.core.mixture import Mixture
+from mcmcjax.engine.landmarks import Landmarks
 
 _STRETCHES = np.geomspace(2, 256, 32)
 _LEAST_DEEP_MASS = 5e-4  # an exponential tail has a third of this
@@ -24,7 +25,8 @@ class Probe(NamedTuple):
     deep_mass: np.ndarray  # each point's estimate, relative to the mass that the draws cover
 
     @classmethod
-    def of(cls, evaluate: Evaluate, z: np.ndarray, log_density: np.ndarray) -> Self:
+    def of(cls, evaluate: Evaluate, draws: Landmarks) -> Self:
+        z, log_density = map(np.asarray, draws)
         # A draw near the centre would give a far noisier estimate.
         outer = np.resize(np.sort(np.argsort(np.vecdot(z, z))[len(z) // 2 :]), len(_STRETCHES))
         stretched = _STRETCHES[:, None] * z[outer]
@@ -62,7 +64,8 @@ def wide_components(
 
     Each is fitted at the unexplained point that would stand for the most mass.
     """
-    (z, values, gradients), found = points, []
+    z, values, gradients = points
+    found: list[Mixture] = []
     is_open, failures = np.isfinite(values), 0
     while is_open.any() and failures < _MOST_FAILURES and len(found) < _MOST_RUNGS:
         # As if each point lay in a scaled copy of the component that is nearest to it.
