@@ -77,7 +77,7 @@ def test_many_short_chains_weigh_a_mode():
 
 @pytest.mark.parametrize("kernel", [mj.MALA(), mj.RandomWalk()], ids=["MALA", "RandomWalk"])
 def test_a_named_kernel_is_told_of_the_mode_that_it_lost(kernel):
-    with raises_problem("multimodal", r"about 90% of the mass.*x=\[3\..*Leave `kernel` out"):
+    with raises_problem("multimodal", r"about 90% of the mass.*x=\[ ?3\..*Leave `kernel` out"):
         mj.sample(
             exact.mixture,
             3 * np.eye(5)[0],
@@ -94,15 +94,24 @@ def test_chains_leave_a_mode_that_is_far_lighter():
     )
 
 
-def test_all_six_orders_of_three_labels_are_found():
-    def log_density(x):
-        return (
-            jax.nn.logsumexp(-((x[:, None] - jnp.array([-8.0, 0, 8])) ** 2) / 2, axis=0).sum()
-            - 0.01 * x @ x
-        )
+def test_two_orders_of_three_labels_lead_to_all_six():
+    y = np.repeat([-3.0, 0, 3], 10)
 
-    starts = np.repeat([[-8.0, 0, 8], [0, -8, 8], [8, 0, -8], [-8, 8, 0]], 4, 0)
-    assert_mean(mj.sample(log_density, starts=starts, seed=1).draws, 0)
+    def log_density(means):
+        return jax.nn.logsumexp(norm.logpdf(y[:, None], means, 0.5), 1).sum() - means @ means / 50
+
+    fit = mj.sample(log_density, starts=np.repeat([[-3.0, 0, 3], [0, -3, 3]], 8, 0), seed=1)
+    assert_mean(fit.draws, 0)
+
+
+def test_a_good_init_is_kept_where_no_survey_is_possible():
+    data = two_parts(3, 1 - np.exp(-30), 5, 0.01)
+
+    def log_density(p):
+        return exact.mixture(p["x"], data) + 0.3 * p["z"]
+
+    fit = mj.sample(log_density, {"x": data["means"][1], "z": True}, seed=1)
+    assert_normal(fit.draws["x"], data["means"][1], 0.01)
 
 
 def test_a_cauchy_tail_is_visited():
@@ -152,6 +161,17 @@ def test_rounding_puts_no_parameter_on_its_bound(constraint, dtype):
         target = mj.Target(lambda x: 0.0, constraints=copy.deepcopy(constraint))
         x = jax.jit(target.constrain)(jnp.array([[-5000.0], [-80], [80]], dtype))
         assert np.isfinite(jax.jit(target.unconstrain)(x)).all()
+
+
+def test_the_mass_lost_at_a_bound_stays_below_the_monte_carlo_error():
+    options = {
+        "data": {"a": 1.0, "b": 0.15},
+        "constraints": mj.constraints.unit_interval,
+        "seed": 1,
+    }
+    assert_mean(mj.sample(exact.beta, 0.5, **options).draws, 1 / 1.15)
+    with raises_problem("round_off", "Underflow"):
+        mj.sample(exact.beta, 0.5, ess=100_000, **options)
 
 
 def test_a_sparse_dirichlet():

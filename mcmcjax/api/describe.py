@@ -12,7 +12,8 @@ from mcmcjax.core.target import Target
 NAN_GRADIENT_REMEDY = (
     "The usual cause is a `jnp.where` whose unused branch is undefined there, as in "
     "`jnp.where(x > 0, jnp.sqrt(x), 0)`, or a root or norm at zero. Give that branch a safe input: "
-    "`jnp.sqrt(jnp.where(x > 0, x, 1))`."
+    "`jnp.sqrt(jnp.where(x > 0, x, 1))`. Another is a probability that rounds to 0 or 1: use its "
+    "log, such as `norm.logcdf`."
 )
 
 

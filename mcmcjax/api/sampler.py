@@ -239,10 +239,13 @@ class Sampler:
     def _judge(self, block: Block | None, is_short: bool) -> None:
         """Go on drawing, tune again, or end the run, given one of the latest blocks."""
         status, goal, record = self.status, self.status.goal, self.record
-        if block and not status.fault:
-            status.fault = find_mass_at_a_bound(self.backend, block)
         is_whole, spent = record.length == goal.wanted.draws, self.backend.evaluations
         health = goal.health(record, is_last := status.is_halted or is_short or is_whole)
+        if block and not status.fault:
+            status.fault = find_mass_at_a_bound(
+                self.backend, block, goal.wanted.ess or max(health.ess, 1)
+            )
+            is_last |= status.is_halted
         # Starting over takes at least as much again.
         can_start_over = 2 * spent < status.limit and not status.fault
         change = status.remedies.after(health, goal.least) if can_start_over else None
@@ -260,9 +263,11 @@ class Sampler:
             status.goal = goal.after(health, spent, status.limit)
         if stopped_by := status.goal.stopped_by:
             problems = (status.fault,) if status.fault else final_problems(health, stopped_by)
-            status.problems = problems or tuple(
-                filter(None, [status.survey.problem(health, status.jumps)])
-            )
+            if not (status.fault or any(problem.kind == "multimodal" for problem in problems)):
+                problems += tuple(
+                    filter(None, [status.survey.problem(health, status.jumps, bool(problems))])
+                )
+            status.problems = problems
             status.stage = "done"
             record.kept.release()
 

@@ -29,6 +29,7 @@ from mcmcjax.tracing.casts import log_densities
 RADIUS = 2.0
 REDRAWS = 100
 MANY_CHAINS = 128
+_ONE_AT_INIT_IN = 8
 _BYTES_PER_COORDINATE = 200  # in the states and the windows of the warm-up
 
 _ISOLATED = (
@@ -86,6 +87,11 @@ class Starts:
     def count(self) -> int:
         return len(jax.tree.leaves(self.positions)[0])
 
+    @property
+    def _labels(self) -> Any:
+        """The same for chains that share a start."""
+        return np.arange(self.count) if self.superchains is None else self.superchains.labels
+
     def states(self, backend: Backend, chains: Chains, rng: np.random.Generator) -> Any:
         """The chains' first states, all with a finite density and gradient."""
         model = backend.model
@@ -105,7 +111,9 @@ class Starts:
             return states
 
         around = functools.partial(self._around, model.target, _enumerated(chains.kernel), rng)
-        positions, radius = around(centres, RADIUS), RADIUS
+        positions, radius, given = around(centres, RADIUS), RADIUS, centres
+        at_init, faults_at_init = evaluate(centres)
+        anchored = not faults_at_init.any()
         for attempt in range(REDRAWS):
             states, faults = evaluate(positions)
             for chain in np.flatnonzero(faults == Fault.INFINITE_DENSITY)[:1]:
@@ -113,10 +121,10 @@ class Starts:
             if not faults.any():
                 if attempt > 4 and _coincide(positions, centres):
                     raise UnusableStart(_ISOLATED)
-                return states
-            if attempt == 0:
-                at_init, faults_at_init = evaluate(centres)
-                anchored = not faults_at_init.any()
+                if faults_at_init.any() or not backend.get(_is_far_better, at_init, states):
+                    return states
+                # A good init may be on a peak that is too narrow for a dispersed chain to find.
+                return evaluate(select(self._labels % _ONE_AT_INIT_IN == 0, given, positions))[0]
             if not anchored and not faults.all():
                 centres, anchored = take(positions, np.full(self.count, faults.argmin())), True
             # Close in on a point that is known to be good.
@@ -135,7 +143,7 @@ class Starts:
         centres: PyTree,
         radius: float,
     ) -> PyTree:
-        labels = np.arange(self.count) if self.superchains is None else self.superchains.labels
+        labels = self._labels
 
         def scatter(name: str, constraint: Constraint, u: np.ndarray) -> np.ndarray:
             offsets = rng.uniform(-radius, radius, (labels.max() + 1, *u.shape[1:]))[labels]
@@ -150,6 +158,14 @@ class Starts:
 
         scattered = (scatter(*parameter) for parameter in target.parameters(centres))
         return rebuild(centres, scattered)
+
+
+def _is_far_better(at_init: Any, dispersed: Any) -> Any:
+    """Whether init's log density is higher than a normal's peak would be, over the other starts."""
+    if not hasattr(dispersed, "log_density"):
+        return False
+    size = Layout.of(dispersed.position, batch_axes=1).size
+    return at_init.log_density[0] > dispersed.log_density.max() + size / 2 + 2
 
 
 def _enumerated(kernel: Kernel) -> list[str]:

@@ -2,11 +2,23 @@
 
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 
 from mcmcjax.adaptation.window import Window, typical_drop
-from mcmcjax.core.arrays import LARGEST, Array, Scalar, namespace, reduce_by, select, take, when
+from mcmcjax.core.arrays import (
+    LARGEST,
+    Array,
+    Scalar,
+    is_continuous,
+    namespace,
+    reduce_by,
+    select,
+    take,
+    when,
+)
 from mcmcjax.core.euclidean import Point
+from mcmcjax.core.layout import Layout
 from mcmcjax.diagnostics.superchains import Superchains
 from mcmcjax.engine.chains import Chains
 from mcmcjax.engine.schedule import Schedule
@@ -82,19 +94,28 @@ def _mass_shortfall(window: Window, level: Array, kernel: Any) -> Array:
     """
     xp, states = namespace(window), window.states
     outside = xp.where(level > -LARGEST, 0 * level, LARGEST)
-    if not (isinstance(states, Point) and hasattr(kernel, "covariance")):
+    reals = [
+        u.reshape(*u.shape[:2], -1)
+        for u in jax.tree.leaves(states.position)
+        if is_continuous(u) and u.size
+    ]
+    # Chains that can jump need no moving.
+    if not reals or hasattr(states, "level"):
         return outside
-    dimension = states.x.shape[-1]
+    dimension = Layout.of(states.position, batch_axes=2).size
+    is_whitened = isinstance(states, Point) and hasattr(kernel, "covariance")
+    has_gradient = is_whitened and states.gradient is not None
 
     def shortfall() -> Array:
-        z = kernel.covariance.inverse(states.x - states.x[0])
+        z = (x := xp.concatenate(reals, -1)) - x[0]
+        z = kernel.covariance.inverse(z) if is_whitened else z
         modest = explored = xp.sqrt(window.over_time((z - window.over_time(z)) ** 2))
-        if states.gradient is not None:
+        if has_gradient:
             modest = window.over_time(kernel.covariance.pull(states.gradient) ** 2) ** -0.5
         generous = level + xp.log(xp.maximum(modest, explored)).sum(-1)
         # A flat direction has no curvature to give its width.
         best = xp.nanmax(level + xp.log(xp.minimum(modest, 10 * explored)).sum(-1))
-        is_known = (explored > 0).all(-1) | (states.gradient is not None)
+        is_known = (explored > 0).all(-1) | has_gradient
         return xp.fmax(
             xp.where(is_known, best - generous - (10 + 3 * dimension**0.5), 0.0), outside
         )

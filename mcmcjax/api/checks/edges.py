@@ -18,7 +18,8 @@ from mcmcjax.engine.blocks import Rows
 from mcmcjax.engine.evidence import Block
 from mcmcjax.tracing import casts
 
-# Under a power law, this share in the last fifth of the way to a bound means 4% beyond it.
+# Under a power law, about as much mass lies beyond the last number as in the last fifth of the way
+# to it. It is tolerated up to this share, and up to the Monte Carlo error.
 _NEAR, _TOLERATED_SHARE = 0.8, 0.035
 
 
@@ -53,13 +54,13 @@ def find_lost_region(backend: Backend, block: Block, stopped: Callable[[], Rows]
     return None
 
 
-def find_mass_at_a_bound(backend: Backend, block: Block) -> Problem | None:
+def find_mass_at_a_bound(backend: Backend, block: Block, ess: float) -> Problem | None:
     """Name a parameter with mass nearer to its bound than any floating-point number is."""
     model = backend.model
     if not model.target.constraints:
         return None
     shares = backend.get(_shares_near_bounds, block, model.traced.source)
-    names = [name for name, (near, _) in shares.items() if near > _TOLERATED_SHARE]
+    names = [name for name, (near, _) in shares.items() if near > min(_TOLERATED_SHARE, ess**-0.5)]
     if any(at_the_edge > 0.5 for _, at_the_edge in shares.values()):
         return Problem(
             "improper",

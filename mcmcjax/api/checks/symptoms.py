@@ -121,7 +121,10 @@ def _likely_cause(health: Health) -> str:
             f"A transition takes {steps:.0f} evaluations, so the likely cause is a curved ridge or "
             "a funnel: a scale of many effects, or parameters that the data only inform together."
         )
-    return "Chains that wander without end mean an improper posterior."
+    return (
+        "Chains that sit apart mean separate modes, which `starts=` on the best one avoids. Chains "
+        "that wander without end mean an improper posterior."
+    )
 
 
 def names_of(health: Health, chosen: np.ndarray) -> str:

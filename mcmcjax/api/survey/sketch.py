@@ -3,6 +3,8 @@
 All is in a whitened space, where the draws or their heaviest component are near a standard normal.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,9 +15,11 @@ from mcmcjax.core.arrays import take
 from mcmcjax.core.mixture import Mixture
 from mcmcjax.engine.landmarks import NEGLIGIBLE, Landmarks, log_mass_bound
 
+type Relabel = Callable[[np.ndarray], np.ndarray]  # points, with pairs of labels swapped
+
 MOST_COMPONENTS = 32
 _LEAST_WEIGHT = 1e-3
-_MOST_CLIMBERS, _MOST_HINTS, _RESTARTS, _MOST_ROUNDS = 16, 48, 48, 6
+_MOST_CLIMBERS, _MOST_HINTS, _RESTARTS, _MOST_ROUNDS = 16, 48, 24, 10
 
 
 class Sketch(NamedTuple):
@@ -28,6 +32,7 @@ class Sketch(NamedTuple):
     def of(
         cls,
         evaluate: Evaluate,
+        relabel: Relabel,
         draws: Landmarks,
         seen: Landmarks,
         earlier: Self | None,
@@ -62,7 +67,9 @@ class Sketch(NamedTuple):
         elif earlier:
             parts = _modes(evaluate, parts, peaks)
         probe = None if earlier else Probe.of(evaluate, draws)
-        mixture = _explaining(evaluate, parts, odd, probe, rng, climbs=parts[0] is not bulk)
+        mixture = _explaining(
+            evaluate, parts, odd, probe, rng, None if parts[0] is bulk else relabel
+        )
 
         mixture = mixture if earlier else _with_bulk(mixture, bulk, draws)
         is_kept = (mixture.weights > _LEAST_WEIGHT) | _holds_chains(mixture, draws)
@@ -81,13 +88,16 @@ def _explaining(
     points: Landmarks,
     probe: Probe | None,
     rng: np.random.Generator,
-    climbs: bool,
+    relabel: Relabel | None,
 ) -> Mixture:
-    """The parts, with more modes and wide components while they explain more of the points."""
+    """The parts, with more components while those explain more of the points.
+
+    Without `relabel` it looks for wide ones only.
+    """
     for _ in range(_MOST_ROUNDS):
         count, known = len(parts), Mixture.of(parts)
         left = take(points, _excess(points, known) > UNEXPLAINED)
-        if climbs:
+        if relabel:
             parts = _modes(evaluate, parts, _climb(evaluate, left, known, UNEXPLAINED / 2))
         if len(parts) == count:
             z = _diverse(left, _MOST_HINTS)
@@ -98,9 +108,12 @@ def _explaining(
                 )
             )
             parts = parts + wide_components(evaluate, known, hints, rng)
-        # Where three modes were found, there may be more, as when labels can be swapped.
-        if len(parts) == count and climbs and (known.weights > _LEAST_WEIGHT).sum() > 2:
-            parts = _modes(evaluate, parts, _climb(evaluate, _restarts(known, rng), known, -np.inf))
+        # Where two modes were found, there may be more.
+        if len(parts) == count and relabel and (known.weights > _LEAST_WEIGHT).sum() > 1:
+            restarts = _restarts(known, relabel, rng)
+            parts = _modes(
+                evaluate, parts, climb(evaluate, restarts, functools.partial(_is_at_a_mean, known))
+            )
         if len(parts) == count or len(parts) > MOST_COMPONENTS:
             break
     return Mixture.of(parts)
@@ -122,7 +135,7 @@ def _climb(evaluate: Evaluate, points: Landmarks, known: Mixture, margin: float)
         is_gentle = np.vecdot(pull, pull) < 9 * (np.vecdot(u, u) + z.shape[1])
         return is_gentle & (log_density - known.log_density(z) < margin)
 
-    return climb(evaluate, _diverse(points) if margin > 0 else points.x, is_explained)
+    return climb(evaluate, _diverse(points), is_explained)
 
 
 def _diverse(points: Landmarks, most: int = _MOST_CLIMBERS) -> np.ndarray:
@@ -167,11 +180,19 @@ def _modes(evaluate: Evaluate, known: list[Mixture], peaks: Peaks) -> list[Mixtu
     return known
 
 
-def _restarts(known: Mixture, rng: np.random.Generator) -> Landmarks:
-    """Points of a normal that covers the means of the components that have mass."""
-    means = known.means[known.weights > _LEAST_WEIGHT]
+def _restarts(known: Mixture, relabel: Relabel, rng: np.random.Generator) -> np.ndarray:
+    """Points between and beyond the means that have mass, and those means relabelled."""
+    means = np.asarray(known.means[known.weights > _LEAST_WEIGHT])
     mixing = rng.standard_normal((_RESTARTS, len(means))) * 1.5 / len(means) ** 0.5
-    return Landmarks(means.mean(0) + mixing @ (means - means.mean(0)), np.zeros(_RESTARTS))
+    between = means.mean(0) + mixing @ (means - means.mean(0))
+    # A periodic density repeats the step from a mode's nearest neighbour.
+    gaps = np.linalg.norm(means[:, None] - means, axis=-1) + np.diag(np.full(len(means), np.inf))
+    points = np.concatenate([between, 2 * means - means[gaps.argmin(1)], relabel(means)])
+    return points[~_is_at_a_mean(known, points)]
+
+
+def _is_at_a_mean(known: Mixture, z: np.ndarray, *_: np.ndarray) -> np.ndarray:
+    return np.asarray((known.whitened(z) ** 2).sum(-1).min(-1) < 1)
 
 
 def _holds_chains(mixture: Mixture, draws: Landmarks) -> np.ndarray:

@@ -1,9 +1,11 @@
 """The record of where a run has been, and whether its draws agree with it."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 
 from mcmcjax.api.backend import Backend
@@ -11,19 +13,20 @@ from mcmcjax.api.checks.health import Health
 from mcmcjax.api.describe import describe_point
 from mcmcjax.api.problems import Problem
 from mcmcjax.api.survey.sketch import Sketch
-from mcmcjax.core.arrays import Array, cast_floats, evenly_spaced, namespace, take
+from mcmcjax.core.arrays import Array, cast_floats, evenly_spaced, namespace, rebuild, take
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.machine import fetch, one_blas_thread
 from mcmcjax.core.mixture import Mixture
 from mcmcjax.core.preconditioner import Dense, Preconditioner
+from mcmcjax.core.target import Target
 from mcmcjax.engine.chains import Chains
 from mcmcjax.engine.evidence import Block
 from mcmcjax.engine.landmarks import Landmarks, best_of_each
 
 # Each mode takes a Hessian, and without gradients that takes 2d² evaluations.
 _MOST_COORDINATES, _MOST_DIFFERENCED, _DIFFERENCE = 1000, 30, 1e-7
-_MOST_STARTS, _DRAWS = 256, 64
+_MOST_STARTS, _DRAWS, _MOST_LABELS = 256, 64, 8
 # A region is missed if it has less than a share of its rough weight, where ten effective draws were
 # due. Jumps that reach it at all know its weight better than the sketch does.
 _LEAST_SHARE, _LEAST_EXPECTED = {False: 0.25, True: 0.01}, 10
@@ -75,10 +78,17 @@ class Survey(NamedTuple):
         evaluate = functools.partial(
             frame.evaluate, lambda x: backend.points_at(chains, layout.unravel(x))
         )
+
+        def relabel(z: np.ndarray) -> np.ndarray:
+            x = _relabelled(backend.model.target, layout, centre + covariance.forward(z))
+            return np.asarray(covariance.inverse(x - centre))
+
         rng = np.random.default_rng([*fetch(chains.seed).tolist(), int(fetch(chains.clock))])
         with one_blas_thread():
             points = frame.whitened(draws), frame.whitened(self.seen.plus(latest))
-            found = Sketch.of(evaluate, *points, earlier and frame.inward(earlier), depth > 1, rng)
+            found = Sketch.of(
+                evaluate, relabel, *points, earlier and frame.inward(earlier), depth > 1, rng
+            )
         seen = take(draws, slice(_DRAWS // 4))
         surveyed = self._replace(
             seen=seen if found or depth > 1 else self.seen.plus(seen), depth=max(depth, self.depth)
@@ -91,14 +101,16 @@ class Survey(NamedTuple):
             return self
         return self._replace(visits=self.visits + backend.get(_visits, block, self.sketch.mixture))
 
-    def problem(self, health: Health, jumps: bool) -> Problem | None:
-        """Name a region whose mass the draws lack."""
+    def problem(self, health: Health, jumps: bool, has_failed: bool) -> Problem | None:
+        """Name a region whose mass the draws lack, or that may be why a run without jumps failed."""
         if self.sketch is None or not np.any(self.visits):
             return None
         (mixture, rungs), record = self.sketch, health.record
         counted = health.ess * self.visits.sum() / (record.tally.steps * record.chains)
         weights, shares = np.asarray(mixture.weights), self.visits / self.visits.sum()
         is_missed = (shares < _LEAST_SHARE[jumps] * weights) & (counted * weights > _LEAST_EXPECTED)
+        if has_failed and not jumps and len(weights) - rungs > 1:
+            is_missed = shares < weights
         if not is_missed[: len(weights) - rungs].any():
             return None
         missed, model = (
@@ -109,7 +121,7 @@ class Survey(NamedTuple):
         return Problem(
             "multimodal",
             f"A separate mode or a wide tail holds about {weights[missed]:.0%} of the mass, and "
-            f"only {shares[missed]:.1%} of the draws. It lies around "
+            f"{shares[missed]:.1%} of the draws. It lies around "
             f"{describe_point(model.target, position)}.",
             "Use kernel=mj.Tempering()."
             if jumps
@@ -158,6 +170,23 @@ def _mapped(sketch: Sketch, means: Array, factors: Array) -> Sketch:
     heights = sketch.mixture.log_masses - sketch.mixture.log_determinants
     parts = map(Mixture.normal, (heights + np.linalg.slogdet(factors)[1]).tolist(), means, factors)
     return sketch._replace(mixture=Mixture.of(list(parts)))
+
+
+def _relabelled(target: Target, layout: Layout, x: Array) -> Array:
+    """Some points with two entries swapped at once in all parameters that have that many."""
+    params, swapped = target.constrain(layout.unravel(x)), [x[:0]]
+    counts = {leaf.shape[1] for leaf in jax.tree.leaves(params) if leaf.ndim > 1}
+    for count in sorted(counts & set(range(2, _MOST_LABELS + 1))):
+        for pair in map(list, itertools.combinations(range(count), 2)):
+            order = np.arange(count)
+            order[pair] = pair[::-1]
+            leaves = (
+                constraint.unconstrain(leaf[:, order] if leaf.shape[1:2] == (count,) else leaf)
+                for _, constraint, leaf in target.parameters(params)
+            )
+            swapped.append(layout.ravel(rebuild(params, leaves)))
+    points = np.concatenate(swapped)
+    return points[np.isfinite(points).all(1)]
 
 
 def _some_starts(states: Point) -> Landmarks:
