@@ -17,8 +17,7 @@ from mcmcjax.api.backend import Backend, Running
 from mcmcjax.api.checks.edges import find_mass_at_a_bound
 from mcmcjax.api.checks.faults import find_fault, read_block
 from mcmcjax.api.checks.float32 import find_changed_model
-from mcmcjax.api.checks.health import Health
-from mcmcjax.api.checks.round_off import find_round_off
+from mcmcjax.api.checks.round_off import fetched_window, find_round_off
 from mcmcjax.api.checks.symptoms import final_problems, lasting_problem
 from mcmcjax.api.describe import listing
 from mcmcjax.api.goal import Goal
@@ -53,6 +52,7 @@ from mcmcjax.kernels.jumps import ModeJumps
 from mcmcjax.tracing.advice import explaining
 
 _WARM_UP_SHARE = 0.5  # of the budget that is left
+_LONG_TRAJECTORY = 100  # evaluations, as when the tuning spans several modes
 _FIRST_BLOCK = 64  # transitions, since their cost is not known before it
 
 
@@ -201,6 +201,10 @@ class Sampler:
         is_tuned = is_over if self.settings.warmup else (phase, following.tuned) == (Phase.TUNE, 1)
         if is_tuned and not status.jumps:
             status.fault = find_round_off(backend, ended)
+        if is_over and not status.fault:
+            depth = 1 + (status.evaluations_per_step > _LONG_TRAJECTORY)
+            if self._jumps_after_survey(fetched_window(ended), depth, can_start_over=True):
+                return None
         if is_over or status.fault:
             self.start_sampling()
 
@@ -249,10 +253,17 @@ class Sampler:
         # Starting over takes at least as much again.
         can_start_over = 2 * spent < status.limit and not status.fault
         change = status.remedies.after(health, goal.least) if can_start_over else None
-        if block and not status.fault and self._finds_regions(block, health, bool(change)):
-            if can_start_over and (jumping := status.remedies.for_jumps(status.survey.sketch)):
-                return self._start_over(*jumping)
-            status.survey = status.survey.counting(self.backend, block)
+        # Chains that each stay in one region for the whole run are worth about one draw each.
+        is_slow = health.growth > 2 or health.ess < 3 * record.chains
+        depth = 2 if is_slow or change or lasting_problem(health) else 1
+        is_due = change or depth > status.survey.depth or health.converged
+        if (
+            block
+            and is_due
+            and not status.fault
+            and self._jumps_after_survey(block, depth, can_start_over)
+        ):
+            return None
         if change:
             return self._start_over(*change)
         if is_whole:
@@ -271,15 +282,18 @@ class Sampler:
             status.stage = "done"
             record.kept.release()
 
-    def _finds_regions(self, block: Block, health: Health, starts_over: bool) -> bool:
-        """Survey the target if the draws call for it, and say whether that finds a new region."""
-        survey = self.status.survey
-        # Chains that each stay in one region for the whole run are worth about one draw each.
-        is_slow = health.growth > 2 or health.ess < 3 * self.record.chains
-        depth = 2 if is_slow or starts_over or lasting_problem(health) else 1
-        if starts_over or depth > survey.depth or health.converged:
-            self.status.survey = survey.after(self.backend, self.run.chains, block, depth)
-        return self.status.survey.sketch is not survey.sketch
+    def _jumps_after_survey(self, block: Block, depth: int, can_start_over: bool) -> bool:
+        """Hold a block against the record. If that finds a new region, start over with jumps."""
+        status, earlier = self.status, self.status.survey.sketch
+        status.survey = survey = status.survey.after(self.backend, self.run.chains, block, depth)
+        if survey.sketch is earlier:
+            return False
+        if can_start_over and (change := status.remedies.for_jumps(survey.sketch)):
+            self._start_over(*change)
+            return True
+        if status.stage == "sampling":
+            status.survey = survey.counting(self.backend, block)
+        return False
 
     @property
     def _end_window(self) -> Callable[..., Any]:

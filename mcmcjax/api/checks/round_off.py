@@ -13,18 +13,24 @@ from mcmcjax.core.arrays import is_continuous
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.machine import fetch
 from mcmcjax.engine.chains import Chains
+from mcmcjax.engine.evidence import Block
 from mcmcjax.engine.run import Run, window_block
 
 LEAST_VALUES_PER_SD = 8
 _LINE = np.linspace(-0.1, 0.1, 9)
 
 
-def find_round_off(backend: Backend, run: Run) -> Problem | None:
-    """Measure the round-off where the chains stood in the run's window, once they have burnt in."""
+def fetched_window(run: Run) -> Block:
+    """The run's window, with its length on the host."""
     assert run.warm_up is not None
-    block = window_block(
+    return window_block(
         run._replace(warm_up=run.warm_up._replace(schedule=fetch(run.warm_up.schedule)))
     )
+
+
+def find_round_off(backend: Backend, run: Run) -> Problem | None:
+    """Measure the round-off where the chains stood in the run's window, once they have burnt in."""
+    block = fetched_window(run)
     changed = find_changed_model(backend, block)
     if changed or not hasattr(run.chains.states, "log_density"):
         return changed

@@ -36,12 +36,13 @@ class Sketch(NamedTuple):
         draws: Landmarks,
         seen: Landmarks,
         earlier: Self | None,
-        is_thorough: bool,
+        depth: int,
         rng: np.random.Generator,
     ) -> Self | None:
         """Components for each region that has mass or chains. None if there is no new one.
 
-        Unless it `is_thorough`, a point is passed over if one normal for all draws explains it.
+        At a `depth` of 0 it climbs from the points that one normal for all draws does not explain,
+        at 1 it probes the tails too, and at 2 it doubts that one normal.
         """
         size, squares = draws.x.shape[1], np.vecdot(draws.x, draws.x)
         heights = draws.log_density + squares / 2
@@ -59,9 +60,11 @@ class Sketch(NamedTuple):
         )
         odd = take(points, matters & (has_diverged | (_excess(points, known) > margin)))
         peaks = _climb(evaluate, odd, known, margin / 2)
+        if not (depth or peaks.is_reached.any()):
+            return None
 
         parts = [known]
-        if not earlier and (is_thorough or peaks.is_reached.any()):
+        if not earlier and (depth > 1 or peaks.is_reached.any()):
             parts = _modes(evaluate, _modes(evaluate, [], peaks), climb(evaluate, _diverse(draws)))
             odd, parts = take(points, matters), parts or [bulk]
         elif earlier:

@@ -85,9 +85,14 @@ class Survey(NamedTuple):
 
         rng = np.random.default_rng([*fetch(chains.seed).tolist(), int(fetch(chains.clock))])
         with one_blas_thread():
-            points = frame.whitened(draws), frame.whitened(self.seen.plus(latest))
+            # A second quick look is at the latest points only.
+            is_first = depth > self.depth or depth > 1
+            points = (
+                frame.whitened(draws),
+                frame.whitened(self.seen.plus(latest) if is_first else latest),
+            )
             found = Sketch.of(
-                evaluate, relabel, *points, earlier and frame.inward(earlier), depth > 1, rng
+                evaluate, relabel, *points, earlier and frame.inward(earlier), depth * is_first, rng
             )
         seen = take(draws, slice(_DRAWS // 4))
         surveyed = self._replace(
@@ -102,7 +107,7 @@ class Survey(NamedTuple):
         return self._replace(visits=self.visits + backend.get(_visits, block, self.sketch.mixture))
 
     def problem(self, health: Health, jumps: bool, has_failed: bool) -> Problem | None:
-        """Name a region whose mass the draws lack, or that may be why a run without jumps failed."""
+        """Name a region whose mass the draws lack, or on which a run without jumps failed."""
         if self.sketch is None or not np.any(self.visits):
             return None
         (mixture, rungs), record = self.sketch, health.record
