@@ -18,7 +18,8 @@ from mcmcjax.engine.landmarks import NEGLIGIBLE, Landmarks, log_mass_bound
 type Relabel = Callable[[np.ndarray], np.ndarray]  # points, with pairs of labels swapped
 
 MOST_COMPONENTS = 32
-_LEAST_WEIGHT = 1e-3
+_LEAST_WEIGHT, _LEAST_SPIKE = 1e-3, 0.05
+_FLAT_TOP = 3  # sd, within which two peaks of one height count as one
 _MOST_CLIMBERS, _MOST_HINTS, _RESTARTS, _MOST_ROUNDS = 16, 48, 24, 10
 
 
@@ -65,8 +66,10 @@ class Sketch(NamedTuple):
 
         parts = [known]
         if not earlier and (depth > 1 or peaks.is_reached.any()):
-            parts = _modes(evaluate, _modes(evaluate, [], peaks), climb(evaluate, _diverse(draws)))
-            odd, parts = take(points, matters), parts or [bulk]
+            own = _modes(evaluate, [], climb(evaluate, _diverse(draws)))
+            parts = _modes(evaluate, own, peaks)
+            parts = [] if own and _is_ridge(Mixture.of(parts), len(own), bulk, draws) else parts
+            odd, parts = (take(points, matters), parts) if parts else (odd, [bulk])
         elif earlier:
             parts = _modes(evaluate, parts, peaks)
         probe = None if earlier else Probe.of(evaluate, draws)
@@ -74,6 +77,8 @@ class Sketch(NamedTuple):
             evaluate, parts, odd, probe, rng, None if parts[0] is bulk else relabel
         )
 
+        if parts[0] is bulk and depth < 2 and len(mixture.means) > 1:
+            return cls.of(evaluate, relabel, draws, seen, earlier, 2, rng)
         mixture = mixture if earlier else _with_bulk(mixture, bulk, draws)
         is_kept = (mixture.weights > _LEAST_WEIGHT) | _holds_chains(mixture, draws)
         if earlier:
@@ -167,9 +172,8 @@ def _modes(evaluate: Evaluate, known: list[Mixture], peaks: Peaks) -> list[Mixtu
             continue
         if known:
             mixture = Mixture.of(known)
-            if (mixture.whitened(z) ** 2).sum(-1).min() < 1 and abs(
-                mixture.log_density(z) - log_density
-            ) < 1:
+            is_near = (mixture.whitened(z) ** 2).sum(-1) < _FLAT_TOP**2
+            if (is_near & (np.abs(mixture.log_density(mixture.means) - log_density) < 1)).any():
                 continue
         tried.append(z)
         if (mode := laplace(evaluate, z, float(scale))) is None or (
@@ -207,6 +211,18 @@ def _holds_chains(mixture: Mixture, draws: Landmarks) -> np.ndarray:
 
 def _with_bulk(mixture: Mixture, bulk: Mixture, draws: Landmarks) -> Mixture:
     """If most draws lie in no component, their own normal beside those that are unlike it."""
-    if np.median(_excess(draws, mixture)) < UNEXPLAINED + draws.x.shape[1] / 4:
+    if _explains_most(mixture, draws):
         return mixture
     return Mixture.of([bulk, take(mixture, separations(mixture, bulk) > LEAST_SEPARATION)])
+
+
+def _is_ridge(modes: Mixture, own: int, bulk: Mixture, draws: Landmarks) -> bool:
+    """Whether the draws lie far below their `own` peaks, as in a funnel, with no like one apart."""
+    is_light = modes.log_masses.max() < bulk.log_masses[0] + np.log(_LEAST_SPIKE)
+    is_apart = np.vecdot(modes.means, modes.means) > 2 * np.vecdot(draws.x, draws.x).max()
+    is_alone = (modes.weights * is_apart)[own:].sum() < modes.weights[:own].max() / 2
+    return bool(is_light and is_alone and not _explains_most(modes, draws))
+
+
+def _explains_most(mixture: Mixture, draws: Landmarks) -> bool:
+    return bool(np.median(_excess(draws, mixture)) < UNEXPLAINED + draws.x.shape[1] / 4)

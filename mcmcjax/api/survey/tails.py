@@ -12,6 +12,7 @@ from mcmcjax.engine.landmarks import Landmarks
 
 _STRETCHES = np.geomspace(2, 256, 32)
 _LEAST_DEEP_MASS = 5e-4  # an exponential tail has a third of this
+_LEAST_WIDTH = 1.4  # a normal fitted in a skewed tail is narrower, and chains reach it unaided
 _MOST_RUNGS, _MOST_FAILURES, _POINTS = 8, 3, 32
 UNEXPLAINED = 2.0  # how far a log density lies above what is known of it
 
@@ -76,13 +77,19 @@ def wide_components(
         log_volumes = z.shape[1] * log_scales + known.log_determinants[nearest]
         is_open &= values > known.log_density(z) + UNEXPLAINED
         is_unlike = z.shape[1] * np.log(np.cosh(log_scales)) / 2 > LEAST_SEPARATION / 2
-        log_masses = np.where(is_open & is_unlike, values + pull / 2 + log_volumes, -np.inf)
+        least = known.log_determinants.min() + z.shape[1] * np.log(_LEAST_WIDTH)
+        is_wide = is_unlike & (log_volumes > least)
+        log_masses = np.where(is_open & is_wide, values + pull / 2 + log_volumes, -np.inf)
         best = log_masses.argmax()
         if not log_masses[best] > log_sum(known.log_masses, 0) - 7 - z.shape[1] / 2:
             break
         is_open[best] = False
         fitted = laplace(evaluate, z[best], np.exp(log_volumes[best] / z.shape[1]))
-        if fitted and separations(known, fitted).min() > LEAST_SEPARATION:
+        if (
+            fitted
+            and fitted.log_determinants[0] > least
+            and separations(known, fitted).min() > LEAST_SEPARATION
+        ):
             fitted = _weighed(evaluate, known, fitted, rng)
             # A fit that holds far less mass than it claims is of no real region.
             if fitted.log_density(z[best]) > values[best] - 2 * UNEXPLAINED:
