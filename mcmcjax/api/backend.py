@@ -58,10 +58,13 @@ class Backend(Executor):
 
     def evaluate(self, chains: Chains, positions: PyTree, exact: bool = False) -> Any:
         """The states at a few positions, on the host."""
+        if not exact and (states := self._standing_still(chains, positions)) is not None:
+            return states
         count, size, parts = count_chains(positions), self._slices.chains, []
         for first in range(0, count, size):
-            some = take(positions, (first + np.arange(size)) % count)
-            states = self.states_at(chains, some, exact)
+            states = self._initial_states(
+                chains, take(positions, (first + np.arange(size)) % count)
+            )
             parts.append(self.get(take, states, np.arange(min(size, count - first))))
         return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
@@ -71,27 +74,41 @@ class Backend(Executor):
             chains = chains._replace(kernel=self.first_kernel, adapter=Adapter(), states=None)
         return self.evaluate(chains, positions)
 
-    def states_at(self, chains: Chains, positions: PyTree, exact: bool = True) -> Any:
-        """The states at one position for each chain.
+    def states_at(self, chains: Chains, positions: PyTree) -> Any:
+        """The states at one position for each chain."""
+        states = self._standing_still(chains, positions)
+        if states is not None and np.isfinite(states.log_density).all():
+            return states
+        return self._initial_states(chains, positions)
 
-        A tuning block can evaluate them, which saves compiling the density twice. It gives -inf
-        wherever a chain cannot stand, so with `exact` another program then finds the cause.
-        """
+    def _initial_states(self, chains: Chains, positions: PyTree) -> Any:
         self.evaluations += count_chains(positions)
-        positions, blank = cast_floats(positions, self.model.dtype), None
-        if self.uses_numpy and self._tunes and isinstance(chains.kernel, EuclideanKernel):
-            blank = chains.kernel.unevaluated(self.model.target, positions)
-        if blank is not None:
-            still = chains._replace(states=blank)
-            still = with_adapter(still) if chains.states is None else still
-            zero = jax.tree.map(np.zeros_like, still.kernel.covariance)
-            still = still._replace(kernel=still.kernel.with_arrays(covariance=zero))
-            states = self.launch_tuning(still, 0, 1)()[0].states
-            if not exact or np.isfinite(states.log_density).all():
-                return states
-        arguments = chains._replace(states=None), self.target, self._place(positions, 0)
+        positions = self._place(cast_floats(positions, self.model.dtype), 0)
+        arguments = chains._replace(states=None), self.target, positions
         states = self.compiled(initial_states, *arguments)(*arguments)
         return jax.device_get(states) if self.uses_numpy else states
+
+    def _standing_still(self, chains: Chains, positions: PyTree) -> Point | None:
+        """The states from steps of no length, if tuning blocks can make those.
+
+        That saves compiling the density twice. It gives -inf wherever a chain cannot stand.
+        """
+        if not (self.uses_numpy and self._tunes and isinstance(chains.kernel, EuclideanKernel)):
+            return None
+        count, width = count_chains(positions), self._slices.width
+        positions = cast_floats(positions, self.model.dtype)
+        if (blank := chains.kernel.unevaluated(self.model.target, positions)) is None:
+            return None
+        self.evaluations += count
+        still = chains._replace(states=take(blank, np.arange(self._slices.chains) % count))
+        still = with_adapter(still) if chains.states is None else still
+        zero = jax.tree.map(np.zeros_like, still.kernel.covariance)
+        still = still._replace(kernel=still.kernel.with_arrays(covariance=zero))
+        part, *others = self._tuning_calls(still, 0, 1)[0]
+        self.compiled(blocks.tuning_block, part, *others)
+        pieces = (take(blank, np.arange(c, c + width) % count) for c in range(0, count, width))
+        ends = [blocks.tuning_block(part._replace(states=own), *others)[0].states for own in pieces]
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *ends)
 
     def blank_rows(self, chains: Chains) -> Rows:
         """States and infos with the dtypes and shapes of a block, for no transition."""
@@ -112,6 +129,10 @@ class Backend(Executor):
 
     def launch_tuning(self, chains: Chains, clock: int, steps: int) -> Running:
         """Start a tuning block at a known reading of the chains' clock."""
+        calls = self._tuning_calls(chains, clock, steps)
+        return self._launch(blocks.tuning_block, calls, steps, jax.tree.structure(chains))
+
+    def _tuning_calls(self, chains: Chains, clock: int, steps: int) -> list[Any]:
         drawn, key, length = None, jax.tree.structure(chains), self.placement.tuning_rows(chains)
         if self._has_host_noise(chains):
             shape = length, *chains.states.x.shape
@@ -121,11 +142,10 @@ class Backend(Executor):
             self._place(_zeros(self.blank_rows(chains), length, self._slices.width), 1)
             for _ in parts
         ]
-        calls = [
+        return [
             (part, self.target, own, np.uint32(steps), noise)
             for (part, noise), own in zip(parts, rows, strict=True)
         ]
-        return self._launch(blocks.tuning_block, calls, steps, reuses_rows=key)
 
     def sampling_launcher(
         self, tuned: Chains, length: int, transitions: int

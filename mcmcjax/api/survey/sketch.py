@@ -68,7 +68,11 @@ class Sketch(NamedTuple):
         if not earlier and (depth > 1 or peaks.is_reached.any()):
             own = _modes(evaluate, [], climb(evaluate, _diverse(draws)))
             parts = _modes(evaluate, own, peaks)
-            parts = [] if own and _is_ridge(Mixture.of(parts), len(own), bulk, draws) else parts
+            if own and _is_ridge(Mixture.of(parts), len(own), bulk, draws):
+                # Or else the peak is a spike, inside a wide component that holds the draws.
+                widened = _explaining(evaluate, parts, draws, None, rng, None)
+                has_mass = depth > 1 or widened.weights[: len(own)].max() > _LEAST_SPIKE / 5
+                parts = parts if has_mass and _explains_most(widened, draws) else []
             odd, parts = (take(points, matters), parts) if parts else (odd, [bulk])
         elif earlier:
             parts = _modes(evaluate, parts, peaks)
