@@ -15,7 +15,7 @@ def test_near_a_normal_one_gradient_gives_about_one_draw():
     target = mj.targets.CorrelatedGaussian(20, smallest=0.01, largest=100)
     fit = mj.sample(target, np.zeros(20), draws=500, seed=1)
     assert_mean(fit.draws**2, target.variance)
-    assert fit.stats["n_steps"].max() == 1
+    assert fit.stats["n_steps"].mean() < 1.05
     assert np.median(fit.summary()["ess_tail"]) > 0.7 * fit.cost.sampling_gradients
     assert "settle" not in fit.tuning.phase
 

@@ -94,3 +94,20 @@ class Combined(Adapter):
             part, kernel = rule(part, kernel)
             parts.append(part)
         return self.with_arrays(parts=tuple(parts)), kernel
+
+
+class Inner(Combined):
+    """Tunes the `kernel` inside a kernel."""
+
+    def states(self, states: Any) -> Any:
+        return states.inner
+
+    def for_chain(self, kernel: Any, own: PyTree) -> Any:
+        return kernel.with_arrays(kernel=super().for_chain(kernel.kernel, own))
+
+    def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
+        return super().refit(kernel, window.part(self.states(window.states), window.infos))
+
+    def _each(self, kernel: Any, rule: Any) -> tuple[Self, Any]:
+        adapter, inner = super()._each(kernel.kernel, rule)
+        return adapter, kernel.with_arrays(kernel=inner)

@@ -14,12 +14,15 @@ from mcmcjax.api.model import Model
 from mcmcjax.api.placement import Placement
 from mcmcjax.api.slices import Slices
 from mcmcjax.core.arrays import PyTree, cast_floats, count_chains, count_values, take
-from mcmcjax.core.euclidean import EuclideanKernel, Point
+from mcmcjax.core.euclidean import MappedPoint, Point, inner_states
 from mcmcjax.core.kernel import Kernel
+from mcmcjax.core.layout import Layout
+from mcmcjax.core.transform import Transform
 from mcmcjax.engine import blocks
 from mcmcjax.engine.blocks import Rows
 from mcmcjax.engine.chains import Chains, evaluator, initial_states
 from mcmcjax.engine.run import Run, with_adapter
+from mcmcjax.kernels.reparameterized import Reparameterized
 
 type Running = Callable[[], tuple[Chains, Rows]]  # a block under way, which a call waits for
 
@@ -68,11 +71,18 @@ class Backend(Executor):
             parts.append(self.get(take, states, np.arange(min(size, count - first))))
         return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
-    def points_at(self, chains: Chains, positions: PyTree) -> Any:
-        """`evaluate`, by the run's first kernel if the states of the present one are not points."""
-        if not isinstance(chains.states, Point):
-            chains = chains._replace(kernel=self.first_kernel, adapter=Adapter(), states=None)
-        return self.evaluate(chains, positions)
+    def points_at(self, chains: Chains, positions: PyTree, transform: Transform | None) -> Point:
+        """The states of the run's first kernel at a few positions, which are z under a transform."""
+        kernel, layout = self.first_kernel, Layout.of(positions, batch_axes=1)
+        if transform:
+            kernel = cast_floats(Reparameterized(kernel, transform), self.model.dtype)
+            positions = layout.unravel(transform.forward(layout.ravel(positions)))
+        states = chains.states
+        if type(inner_states(states)) is not Point or isinstance(states, MappedPoint) != bool(
+            transform
+        ):
+            chains = chains._replace(kernel=kernel, adapter=Adapter(), states=None)
+        return inner_states(self.evaluate(chains, positions))
 
     def states_at(self, chains: Chains, positions: PyTree) -> Any:
         """The states at one position for each chain."""
@@ -93,7 +103,7 @@ class Backend(Executor):
 
         That saves compiling the density twice. It gives -inf wherever a chain cannot stand.
         """
-        if not (self.uses_numpy and self._tunes and isinstance(chains.kernel, EuclideanKernel)):
+        if not (self.uses_numpy and self._tunes and hasattr(chains.kernel, "unevaluated")):
             return None
         count, width = count_chains(positions), self._slices.width
         positions = cast_floats(positions, self.model.dtype)
@@ -102,8 +112,7 @@ class Backend(Executor):
         self.evaluations += count
         still = chains._replace(states=take(blank, np.arange(self._slices.chains) % count))
         still = with_adapter(still) if chains.states is None else still
-        zero = jax.tree.map(np.zeros_like, still.kernel.covariance)
-        still = still._replace(kernel=still.kernel.with_arrays(covariance=zero))
+        still = still._replace(kernel=still.kernel.standing_still())
         part, *others = self._tuning_calls(still, 0, 1)[0]
         self.compiled(blocks.tuning_block, part, *others)
         pieces = (take(blank, np.arange(c, c + width) % count) for c in range(0, count, width))

@@ -11,6 +11,7 @@ from mcmcjax.api.draws import Draws
 from mcmcjax.api.goal import Goal
 from mcmcjax.api.problems import Problem
 from mcmcjax.api.remedies import Remedies
+from mcmcjax.api.reparameterization import Searches
 from mcmcjax.api.sampler import Sampler
 from mcmcjax.api.settings import Length
 from mcmcjax.api.status import Status
@@ -19,11 +20,17 @@ from mcmcjax.api.survey.survey import Survey
 from mcmcjax.core.arrays import rebuild
 from mcmcjax.core.machine import fetch
 from mcmcjax.core.mixture import Mixture
+from mcmcjax.core.transform import Composed
+from mcmcjax.core.triangular import Conditional, Warp
 from mcmcjax.diagnostics.moments import Moments, Sums
 from mcmcjax.engine.evidence import Tally
 from mcmcjax.engine.landmarks import Landmarks
 
-RECORDS = Goal, Landmarks, Length, Mixture, Problem, Remedies, Sketch, Status, Sums, Survey, Tally
+RECORDS = (
+    *(Goal, Length, Problem, Remedies, Status, Sums, Tally),
+    *(Landmarks, Mixture, Sketch, Survey),
+    *(Composed, Conditional, Searches, Warp),
+)
 
 
 def snapshot(sampler: Sampler) -> dict[str, Any]:
@@ -44,7 +51,7 @@ def restore(sampler: Sampler, saved: dict[str, Any], groups: dict[str, Any]) -> 
     """Put a new sampler where a snapshot stood, with the draws in `groups`."""
     status, backend = saved["status"], sampler.backend
     # The same steps as the first time give the run its structure.
-    if status.is_halving or status.jumps:
+    if status.is_halving or status.jumps or status.transform:
         sampler.status = copy.copy(status)
         sampler.change_kernel()
         sampler.start_warm_up()

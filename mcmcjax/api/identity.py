@@ -25,6 +25,6 @@ def identity(model: Model, starts: Starts, settings: Settings) -> dict[str, Any]
         "chains": starts.count,
         "seed": plain_seed(settings.seed),
         "dtype": model.dtype.name,
-        **{name: getattr(settings, name) for name in ("warmup", "thin", "keep")},
+        **{name: getattr(settings, name) for name in ("warmup", "thin", "keep", "reparameterize")},
         **settings.length._asdict(),
     }

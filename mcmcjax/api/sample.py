@@ -51,6 +51,7 @@ def sample(
     progress: bool | None = None,
     dtype: Any = None,
     devices: Any = None,
+    reparameterize: bool = True,
 ) -> Fit:
     """Draw from a density until the chains have converged, or raise `SamplingError`.
 
@@ -83,6 +84,7 @@ def sample(
         dtype: "float32" or "float64". None is float64 on a CPU; an accelerator starts in float32
             and moves to float64 if round-off matters.
         devices: some of `jax.devices()`, or how many of them, to share the chains. None for all.
+        reparameterize: whether the warm-up may learn a nonlinear map, as for a hierarchical model.
     """
     deadline = Deadline(max_seconds)
     if draws is not None and ess not in (DEFAULT_ESS, None):
@@ -95,7 +97,7 @@ def sample(
         seed = storage.stored_seed() if seed is None else seed
         chains = storage.stored("chains") if chains is None and starts is None else chains
     length = Length.checked(ess, draws, max_evaluations)
-    settings = Settings(length, warmup, seed, thin, keep, progress, devices)
+    settings = Settings(length, warmup, seed, thin, keep, progress, devices, reparameterize)
     first_points = Starts.of(target, init, starts, chains)
 
     source = Source(target, kernel, observe, take(first_points.positions, 0))

@@ -25,6 +25,7 @@ from mcmcjax.api.model import Model
 from mcmcjax.api.progress import Step
 from mcmcjax.api.record import Record
 from mcmcjax.api.remedies import Remedies
+from mcmcjax.api.reparameterization import Searches
 from mcmcjax.api.settings import Length, Settings, default_budget
 from mcmcjax.api.starts import Starts
 from mcmcjax.api.status import Status
@@ -49,6 +50,7 @@ from mcmcjax.engine.run import (
 from mcmcjax.engine.schedule import Schedule
 from mcmcjax.kernels.automatic import automatic_kernel, cautious
 from mcmcjax.kernels.jumps import ModeJumps
+from mcmcjax.kernels.reparameterized import Reparameterized
 from mcmcjax.tracing.advice import explaining
 
 _WARM_UP_SHARE = 0.5  # of the budget that is left
@@ -85,6 +87,7 @@ class Sampler:
         self.status = Status(Goal.of(settings.length, self.record, settings.thin), remedies)
         if settings.warmup != 0:
             init = self._position if starts.disperse else None
+            self.status.searches = Searches.of(model.source.kernel, states, settings)
             self.status.survey = Survey.start(self.backend, self.run.chains, init)
         (self.start_sampling if settings.warmup == 0 else self.start_warm_up)()
 
@@ -118,14 +121,18 @@ class Sampler:
         return twin
 
     def change_kernel(self) -> None:
-        """Go on from the same positions with the automatic kernel that the status calls for."""
+        """Go on from the same positions with the kernel that the status calls for."""
         status, chains = self.status, self.run.chains
-        kernel = automatic_kernel(self._position, status.is_halving)
+        kernel = self.model.source.kernel or automatic_kernel(self._position, status.is_halving)
         if status.jumps and status.survey.sketch:
-            kernel = cast_floats(ModeJumps(kernel, status.survey.sketch.mixture), self.model.dtype)
-            chains = chains._replace(kernel=kernel, adapter=Adapter())
-            states = self.backend.states_at(chains, fetch(chains.states).position)
-            self.run = self.run._replace(chains=chains._replace(states=states))
+            kernel = ModeJumps(kernel, status.survey.sketch.mixture)
+        if status.transform:
+            kernel = Reparameterized(kernel.with_static_loops(False), status.transform)
+        if status.jumps or status.transform:
+            kernel = cast_floats(kernel, self.model.dtype)
+            fresh = chains._replace(kernel=kernel, adapter=Adapter(), states=None)
+            states = self.backend.states_at(fresh, fetch(chains.states).position)
+            self.run = self.run._replace(chains=fresh._replace(states=states))
         self._use_kernel(kernel)
 
     def _use_kernel(self, kernel: Kernel) -> None:
@@ -201,6 +208,9 @@ class Sampler:
         is_tuned = is_over if self.settings.warmup else (phase, following.tuned) == (Phase.TUNE, 1)
         if is_tuned and not status.jumps:
             status.fault = find_round_off(backend, ended)
+        is_due = status.searches.is_due(schedule, following, status.transform is not None)
+        if is_due and not status.fault and self._starts_over_with_a_map(fetched_window(ended)):
+            return None
         if is_over and not status.fault:
             depth = 1 + (status.evaluations_per_step > _LONG_TRAJECTORY)
             if self._jumps_after_survey(fetched_window(ended), depth, can_start_over=True):
@@ -253,6 +263,8 @@ class Sampler:
         # Starting over takes at least as much again.
         can_start_over = 2 * spent < status.limit and not status.fault
         change = status.remedies.after(health, goal.least) if can_start_over else None
+        if change and block and self._starts_over_with_a_map(block):
+            return None
         # Chains that each stay in one region for the whole run are worth about one draw each.
         is_slow = health.growth > 2 or health.ess < 3 * record.chains
         depth = 2 if is_slow or change or lasting_problem(health) else 1
@@ -281,6 +293,21 @@ class Sampler:
             status.problems = problems
             status.stage = "done"
             record.kept.release()
+
+    def _starts_over_with_a_map(self, block: Block) -> bool:
+        """Look for the scales of a hierarchical model. If there are any, learn a map for them."""
+        status, backend = self.status, self.backend
+        if status.survey.sketch or not status.searches.allow(backend, status.limit):
+            return False
+        status.searches, found = status.searches.after(backend, self.run.chains, block)
+        if found:
+            status.transform, event = found
+            status.survey, status.is_halving = status.survey.through(status.transform), False
+            status.remedies = Remedies.of(self.model.source.kernel, self._position, self.settings)
+            status.note(event)
+            self.change_kernel()
+            self.start_warm_up()
+        return bool(found)
 
     def _jumps_after_survey(self, block: Block, depth: int, can_start_over: bool) -> bool:
         """Hold a block against the record. If that finds a new region, start over with jumps."""
@@ -362,7 +389,7 @@ def _end_window(run: Run, evaluate: Any) -> tuple[Run, Any, Reading, Landmarks |
 
 def _end_window_with_landmarks(run: Run, evaluate: Any) -> tuple[Run, Any, Reading, Landmarks]:
     following, moved, reading, _ = _end_window(run, evaluate)
-    landmarks = Landmarks.of(window_block(run), following.chains.kernel.covariance)
+    landmarks = Landmarks.of(window_block(run).inner(), following.chains.kernel.covariance)
     return following, moved, reading, run.chains.sharding.place(landmarks)
 
 

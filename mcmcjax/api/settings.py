@@ -50,15 +50,19 @@ class Settings:
     keep: str
     progress: bool | None
     devices: Any
+    reparameterize: bool
 
     def __post_init__(self) -> None:
         if self.keep not in ("draws", "moments"):
             raise ValueError(f'keep must be "draws" or "moments", got {self.keep!r}.')
         if self.progress not in (None, True, False):
             raise TypeError(f"progress must be True, False or None, got {self.progress!r}.")
+        if self.reparameterize not in (True, False):
+            raise TypeError(f"reparameterize must be True or False, got {self.reparameterize!r}.")
         vars(self).update(
             warmup=_optional_count("warmup", self.warmup, minimum=0),
             thin=whole_number("thin", self.thin, minimum=1),
+            reparameterize=bool(self.reparameterize),
             devices=chosen_devices(self.devices),
             seed=checked_seed(self.seed),
         )

@@ -7,7 +7,9 @@ from typing import Any
 from mcmcjax.api.goal import Goal
 from mcmcjax.api.problems import Problem
 from mcmcjax.api.remedies import Remedies
+from mcmcjax.api.reparameterization import Searches
 from mcmcjax.api.survey.survey import Survey
+from mcmcjax.core.transform import Composed
 from mcmcjax.engine.evidence import Tally
 
 
@@ -23,6 +25,8 @@ class Status:
     evaluations_per_step: float = 1.0  # of one chain, in the latest block
     is_halving: bool = False
     jumps: bool = False  # between the components of the survey's mixture
+    transform: Composed | None = None  # the learned map, if the kernel moves through one
+    searches: Searches = Searches()  # noqa: RUF009
     survey: Survey = Survey()  # noqa: RUF009
     window: Tally = Tally()  # noqa: RUF009
     windows: tuple[tuple[Any, ...], ...] = ()

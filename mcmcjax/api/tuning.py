@@ -8,13 +8,15 @@ import numpy as np
 from mcmcjax.core.arrays import namespace
 from mcmcjax.engine.run import Run
 from mcmcjax.kernels.jumps import ModeJumps
+from mcmcjax.kernels.reparameterized import Reparameterized
 
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
     """The course of the warm-up, with one entry for each window, pooled over chains.
 
-    `events` says, in words, where chains were moved and where the kernel was changed.
+    `events` says, in words, where chains were moved, what was learned of the model's scales, and where
+    the kernel was changed.
     """
 
     phase: np.ndarray
@@ -43,7 +45,9 @@ class Reading(NamedTuple):
     @classmethod
     def of(cls, run: Run) -> Self:
         xp, chains = namespace(run), run.chains
-        kernel = chains.kernel.kernel if isinstance(chains.kernel, ModeJumps) else chains.kernel
+        kernel = chains.kernel
+        while isinstance(kernel, ModeJumps | Reparameterized):
+            kernel = kernel.kernel
         settings = (getattr(kernel, name, None) for name in ("step_size", "trajectory_length"))
         step_size, length = (np.nan if value is None else xp.mean(value) for value in settings)
         return cls(

@@ -35,6 +35,17 @@ class Point(Module):
         return _evaluate(target, self.layout, x.astype(self.x.dtype), self.gradient is not None)
 
 
+class MappedPoint(Point):
+    """A point of a kernel that moves z, where x is a function of z."""
+
+    inner: Any  # the state at z
+
+
+def inner_states(states: Any) -> Any:
+    """The states in the space where the kernel moves."""
+    return states.inner if isinstance(states, MappedPoint) else states
+
+
 def continuous_layout(
     kernel: Kernel, target: LogDensity, position: PyTree, batch_axes: int = 0
 ) -> Layout:
@@ -141,6 +152,9 @@ class EuclideanKernel(Kernel):
         x = np.asarray(layout.ravel(positions))
         gradient = np.zeros_like(x) if self.uses_gradient else None
         return Point(x, np.full(len(x), -np.inf, x.dtype), gradient, layout)
+
+    def standing_still(self) -> Self:
+        return self.with_arrays(covariance=jax.tree.map(np.zeros_like, self.covariance))
 
     @property
     def _is_overridden(self) -> bool:

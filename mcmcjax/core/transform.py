@@ -8,33 +8,41 @@ from mcmcjax.core.module import Module
 
 
 class Transform(Module):
-    """A bijection x = forward(z) of flat vectors. Leading axes are a batch."""
+    """A bijection x = forward(z) of flat vectors. Leading axes are a batch.
+
+    A subclass writes `inverse`, and either `push` or both `forward` and `log_jacobian`.
+    """
+
+    def push(self, z: Array) -> tuple[Array, Scalar]:
+        """x and log |dx/dz|."""
+        return self.forward(z), self.log_jacobian(z)
 
     def forward(self, z: Array) -> Array:
-        raise NotImplementedError
-
-    def inverse(self, x: Array) -> Array:
-        raise NotImplementedError
+        return self.push(z)[0]
 
     def log_jacobian(self, z: Array) -> Scalar:
-        """log |dx/dz|."""
+        return self.push(z)[1]
+
+    def inverse(self, x: Array) -> Array:
         raise NotImplementedError
 
 
 class Composed(Transform):
-    """x = outer(inner(z))."""
+    """Layers in turn, from z to x. With none it is the identity."""
 
-    outer: Transform
-    inner: Transform
+    layers: tuple[Transform, ...] = ()
 
-    def forward(self, z: Array) -> Array:
-        return self.outer.forward(self.inner.forward(z))
+    def push(self, z: Array) -> tuple[Array, Scalar]:
+        total: Scalar = 0.0
+        for layer in self.layers:
+            z, log_jacobian = layer.push(z)
+            total = total + log_jacobian
+        return z, total
 
     def inverse(self, x: Array) -> Array:
-        return self.inner.inverse(self.outer.inverse(x))
-
-    def log_jacobian(self, z: Array) -> Scalar:
-        return self.inner.log_jacobian(z) + self.outer.log_jacobian(self.inner.forward(z))
+        for layer in reversed(self.layers):
+            x = layer.inverse(x)
+        return x
 
 
 class Transformed(Module):
@@ -45,6 +53,5 @@ class Transformed(Module):
 
     def __call__(self, position: PyTree) -> Array:
         layout = Layout.of(position)
-        z = layout.ravel(position)
-        x = layout.unravel(self.transform.forward(z))
-        return self.target(x) + self.transform.log_jacobian(z)
+        x, log_jacobian = self.transform.push(layout.ravel(position))
+        return self.target(layout.unravel(x)) + log_jacobian

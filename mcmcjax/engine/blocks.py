@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from mcmcjax.core.arrays import Array, PyTree, count_values, rebuild, select
-from mcmcjax.core.euclidean import Point
+from mcmcjax.core.euclidean import MappedPoint, Point
 from mcmcjax.core.kernel import State
 from mcmcjax.core.noise import Noise
 from mcmcjax.engine.chains import Chains, transition
@@ -32,7 +32,7 @@ class Rows(NamedTuple):
     def proposals(self) -> Point | None:
         """The states with the positions that rejected transitions proposed, if those are known."""
         displacement = getattr(self.infos, "displacement", None)
-        if displacement is None or not isinstance(self.states, Point):
+        if displacement is None or type(self.states) is not Point:
             return None
         return self.states.replace(x=self.states.x + displacement)
 
@@ -139,7 +139,9 @@ def block_length(draws: int, thin: int, most: int) -> int:
 def lean(rows: Rows, batch_axes: int = 2) -> Rows:
     """The rows without what only an adapter reads."""
     states = rows.states
-    if isinstance(states, Point):
+    if isinstance(states, MappedPoint):
+        states = states.replace(inner=lean(Rows(states.inner, None)).states)
+    elif isinstance(states, Point):
         states = states.replace(gradient=None)
     elif hasattr(states, "log_density"):
         states = State(states.position, states.log_density)

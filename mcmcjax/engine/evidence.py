@@ -16,6 +16,7 @@ from mcmcjax.core.arrays import (
     take,
     when,
 )
+from mcmcjax.core.euclidean import inner_states
 from mcmcjax.core.kernel import Fault, left_support
 from mcmcjax.core.layout import Layout
 from mcmcjax.engine.blocks import Rows
@@ -36,6 +37,10 @@ class Block(NamedTuple):
     def filled(self) -> Array:
         """A mask with axes (row, 1)."""
         return namespace(self).arange(len(self.rows.infos.acceptance_rate))[:, None] < self.steps
+
+    def inner(self) -> Self:
+        """The block in the space where the kernel moves."""
+        return self._replace(rows=self.rows._replace(states=inner_states(self.rows.states)))
 
     def faults(self) -> Array:
         """The `Fault` of each transition of each chain."""

@@ -26,6 +26,7 @@ from mcmcjax.core.arrays import (
     take,
     when,
 )
+from mcmcjax.core.euclidean import inner_states
 from mcmcjax.diagnostics.superchains import Superchains
 from mcmcjax.engine.blocks import Rows, tuning_block
 from mcmcjax.engine.burn_in import BurnIn, move_chains
@@ -129,7 +130,8 @@ def _window(run: Run) -> Window:
     filled = xp.arange(len(rows.infos.acceptance_rate)) < schedule.done // stride
     worth = xp.minimum(stride / chains.kernel.memory(chains.dimension), 1.0)
     rows = cast_floats(rows, float) if xp is np else rows
-    return Window.of(*rows, filled, schedule.is_burning_in, worth)
+    window = Window.of(inner_states(rows.states), rows.infos, filled, schedule.is_burning_in, worth)
+    return window._replace(states=rows.states)
 
 
 def end_window(run: Run, evaluate: Callable[[PyTree], Any]) -> tuple[Run, Array]:
@@ -148,7 +150,8 @@ def end_window(run: Run, evaluate: Callable[[PyTree], Any]) -> tuple[Run, Array]
 
     def follow_burn_in() -> tuple[BurnIn, Any, Array]:
         memory = chains.kernel.memory(dimension)
-        new, stalled, steady = burn_in.observe(window, chains.kernel, schedule, memory, dimension)
+        inner = window._replace(states=inner_states(window.states))
+        new, stalled, steady = burn_in.observe(inner, chains.kernel, schedule, memory, dimension)
         own = new.level, chains.states
         (level, states), moved = when(
             stalled.any(),

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mcmcjax.adaptation import adapter_for
-from mcmcjax.adaptation.adapter import Adapter, Combined
-from mcmcjax.adaptation.window import Window
+from mcmcjax.adaptation.adapter import Adapter, Inner
 from mcmcjax.core.arrays import Array, PyTree, like
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.kernel import Kernel, evaluations
@@ -90,21 +89,12 @@ class ModeJumps(Kernel):
         return JumpState(layout.unravel(x), local.log_density - correction, level, local)
 
 
-class _Inner(Combined):
-    """Tunes the kernel that moves z."""
-
-    def for_chain(self, kernel: Any, own: PyTree) -> Any:
-        return kernel.replace(kernel=super().for_chain(kernel.kernel, own))
-
-    def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
-        return super().refit(kernel, window.part(window.states.local, window.infos))
-
-    def _each(self, kernel: Any, rule: Any) -> tuple[Self, Any]:
-        adapter, inner = super()._each(kernel.kernel, rule)
-        return adapter, kernel.replace(kernel=inner)
+class _Local(Inner):
+    def states(self, states: JumpState) -> Point:
+        return states.local
 
 
 @adapter_for.register
 def _jumps_adapter(kernel: ModeJumps, states: JumpState) -> tuple[Adapter, Kernel]:
     adapter, inner = adapter_for(kernel.kernel, states.local)
-    return _Inner((adapter,)), kernel.replace(kernel=inner)
+    return _Local((adapter,)), kernel.replace(kernel=inner)

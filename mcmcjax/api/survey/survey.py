@@ -20,6 +20,7 @@ from mcmcjax.core.machine import fetch, one_blas_thread
 from mcmcjax.core.mixture import Mixture
 from mcmcjax.core.preconditioner import Dense, Preconditioner
 from mcmcjax.core.target import Target
+from mcmcjax.core.transform import Composed
 from mcmcjax.engine.chains import Chains
 from mcmcjax.engine.evidence import Block
 from mcmcjax.engine.landmarks import Landmarks, best_of_each
@@ -39,6 +40,7 @@ class Survey(NamedTuple):
     depth: int = 0  # of the last look at these draws: 1 for a quick one, and 2 for a thorough one
     sketch: Sketch | None = None
     visits: Any = 0.0  # of the draws, to each of its components
+    transform: Composed | None = None  # if the kernel moves z, where all these points then lie
 
     @classmethod
     def start(cls, backend: Backend, chains: Chains, init: Any) -> Self:
@@ -60,11 +62,21 @@ class Survey(NamedTuple):
     def with_landmarks(self, landmarks: Landmarks | None) -> Self:
         return self._replace(seen=self.seen.plus(landmarks)) if self.seen and landmarks else self
 
+    def through(self, transform: Composed) -> Self:
+        """The same record, for a kernel that moves the z of another transform."""
+        if self.seen is None:
+            return self._replace(transform=transform)
+        x, before = (self.transform or Composed()).push(self.seen.x.astype(float))
+        z = transform.inverse(x)
+        seen = Landmarks(z, self.seen.log_density - before + transform.log_jacobian(z))
+        return type(self)(take(seen, np.isfinite(z).all(1)), transform=transform)
+
     def after(self, backend: Backend, chains: Chains, block: Block, depth: int) -> Self:
         """Weigh the record against a block. After a thorough look, its draws replace the record."""
         if self.seen is None:
             return self
         earlier, layout = self.sketch, Layout.of(backend.model.source.position)
+        block, transform = block.inner(), self.transform or Composed()
         if earlier:
             draws, latest = backend.get(_draws_and_unexplained, block, earlier.mixture)
             heaviest = take(earlier.mixture, earlier.mixture.log_masses.argmax())
@@ -76,12 +88,13 @@ class Survey(NamedTuple):
         frame = _Frame(centre, covariance)
 
         evaluate = functools.partial(
-            frame.evaluate, lambda x: backend.points_at(chains, layout.unravel(x))
+            frame.evaluate, lambda x: backend.points_at(chains, layout.unravel(x), self.transform)
         )
 
         def relabel(z: np.ndarray) -> np.ndarray:
-            x = _relabelled(backend.model.target, layout, centre + covariance.forward(z))
-            return np.asarray(covariance.inverse(x - centre))
+            x = transform.forward(centre + covariance.forward(z))
+            swapped = transform.inverse(_relabelled(backend.model.target, layout, x))
+            return np.asarray(covariance.inverse(swapped - centre))
 
         rng = np.random.default_rng([*fetch(chains.seed).tolist(), int(fetch(chains.clock))])
         with one_blas_thread():
@@ -104,7 +117,9 @@ class Survey(NamedTuple):
         """With a block of draws among the visits."""
         if self.sketch is None:
             return self
-        return self._replace(visits=self.visits + backend.get(_visits, block, self.sketch.mixture))
+        return self._replace(
+            visits=self.visits + backend.get(_visits, block.inner(), self.sketch.mixture)
+        )
 
     def problem(self, health: Health, jumps: bool, has_failed: bool) -> Problem | None:
         """Name a region whose mass the draws lack, or on which a run without jumps failed."""
@@ -122,7 +137,8 @@ class Survey(NamedTuple):
             np.argmax((is_missed * weights)[: len(weights) - rungs]),
             record.backend.model,
         )
-        position = Layout.of(model.source.position).unravel(mixture.means[missed])
+        x = (self.transform or Composed()).forward(mixture.means[missed])
+        position = Layout.of(model.source.position).unravel(x)
         return Problem(
             "multimodal",
             f"A separate mode or a wide tail holds about {weights[missed]:.0%} of the mass, and "

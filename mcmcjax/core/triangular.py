@@ -1,0 +1,77 @@
+"""The layers of the nonlinear map that straightens funnels."""
+
+from typing import Any
+
+import numpy as np
+
+from mcmcjax.core.arrays import Array, Scalar, namespace
+from mcmcjax.core.transform import Transform
+
+_MOST_LOG_FACTOR = 20.0  # its square must fit in float32
+
+
+class Conditional(Transform):
+    """x = origin + η/τ + z/√τ, the normal that a prior and the data give a group together.
+
+    With log c linear in the group's scales, τ = τ₀ + τ₁c², and η is a quadratic in c whose terms
+    are linear in a few `hubs`. In a centred model c is one over the scale, and in a non-centred one
+    it is the scale. Outside the group the map is the identity, and scales and hubs lie there.
+    """
+
+    scales: Array  # indices with axes (scale, coordinate), where one coordinate stands for all
+    exponents: Array  # (scale, 1)
+    log_factor: Array  # log c where the scales are zero
+    hubs: Array
+    origin: Array
+    precisions: Array  # (2, coordinate)
+    slopes: Array  # (1 + hub, power of c, coordinate)
+
+    def factor(self, x: Array) -> Array:
+        xp = namespace(self, x)
+        log_factor = (self.exponents * x[..., self.scales]).sum(-2) + self.log_factor
+        return xp.exp(xp.clip(log_factor, -_MOST_LOG_FACTOR, _MOST_LOG_FACTOR))
+
+    def moments(self, x: Array) -> tuple[Array, Array]:
+        """The mean and the precision, which read only coordinates that the map leaves alone."""
+        xp, c = namespace(self, x), self.factor(x)
+        terms = self.slopes[0] + xp.tensordot(x[..., self.hubs], self.slopes[1:], 1)
+        precision = self.precisions[0] + self.precisions[1] * c**2
+        pull = terms[..., 0, :] + c * (terms[..., 1, :] + c * terms[..., 2, :])
+        return self.origin + pull / precision, precision
+
+    def push(self, z: Array) -> tuple[Array, Scalar]:
+        xp, (mean, precision) = namespace(self, z), self.moments(z)
+        return mean + z / xp.sqrt(precision), -xp.log(precision).sum(-1) / 2
+
+    def inverse(self, x: Array) -> Array:
+        mean, precision = self.moments(x)
+        return (x - mean) * namespace(precision).sqrt(precision)
+
+
+class Warp(Transform):
+    """x = centre + width·sinh(tail·asinh(z) + skew) in some coordinates (Jones and Pewsey, 2009)."""
+
+    indices: Array
+    centre: Array
+    width: Array
+    skew: Array
+    tail: Array
+
+    def push(self, z: Array) -> tuple[Array, Scalar]:
+        xp, own = namespace(self, z), z[..., self.indices]
+        growth = xp.exp(self.tail * xp.arcsinh(own) + self.skew)
+        slope = self.width * self.tail * (growth + 1 / growth) / (2 * xp.sqrt(1 + own**2))
+        x = self.centre + self.width * (growth - 1 / growth) / 2
+        return self._with(z, x), xp.log(slope).sum(-1)
+
+    def inverse(self, x: Array) -> Array:
+        xp = namespace(self, x)
+        angle = xp.arcsinh((x[..., self.indices] - self.centre) / self.width)
+        return self._with(x, xp.sinh((angle - self.skew) / self.tail))
+
+    def _with(self, vectors: Any, values: Array) -> Array:
+        if (xp := namespace(self, vectors)) is not np:
+            return xp.asarray(vectors).at[..., self.indices].set(values, unique_indices=True)
+        changed = np.array(vectors)
+        changed[..., self.indices] = values
+        return changed

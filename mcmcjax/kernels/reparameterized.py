@@ -1,0 +1,96 @@
+"""Any kernel, moving in a space where the target is simpler."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from mcmcjax.adaptation import adapter_for
+from mcmcjax.adaptation.adapter import Adapter, Inner
+from mcmcjax.core.arrays import Array, PyTree, cast_floats, like
+from mcmcjax.core.euclidean import EuclideanKernel, MappedPoint
+from mcmcjax.core.kernel import Kernel
+from mcmcjax.core.layout import Layout
+from mcmcjax.core.noise import Noise, seed_of
+from mcmcjax.core.target import LogDensity
+from mcmcjax.core.transform import Transform, Transformed
+
+
+class Reparameterized(Kernel):
+    """`kernel` moves z, where x = transform.forward(z). The draws are exact for any bijection.
+
+    The settings of `kernel`, such as its `step_size`, can be read and replaced here too.
+    """
+
+    kernel: Any
+    transform: Transform
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "kernel":
+            raise AttributeError(name)
+        return getattr(self.kernel, name)
+
+    def replace(self, **changes: Any) -> Self:
+        own = {name: changes.pop(name, getattr(self, name)) for name in ("kernel", "transform")}
+        if changes:
+            own["kernel"] = own["kernel"].replace(**changes)
+        return dataclasses.replace(self, **own)
+
+    def memory(self, dimension: int) -> float:
+        return self.kernel.memory(dimension)
+
+    def share(self, uniform: Array) -> Self:
+        return self.replace(kernel=self.kernel.share(uniform))
+
+    def with_static_loops(self, static: bool = True) -> Self:
+        return self.replace(kernel=self.kernel.with_static_loops(static))
+
+    def static_evaluations(self) -> int | None:
+        return self.kernel.static_evaluations()
+
+    def normals_per_step(self, states: MappedPoint) -> int | None:
+        return self.kernel.normals_per_step(states.inner)
+
+    def init(self, target: LogDensity, position: PyTree) -> MappedPoint:
+        layout = Layout.of(position)
+        x = 1.0 * jnp.asarray(layout.ravel(position))
+        transform = cast_floats(self.transform, x.dtype)
+        z = layout.unravel(transform.inverse(x))
+        return _state(transform, self.kernel.init(Transformed(target, transform), z))
+
+    def unevaluated(self, target: LogDensity, positions: PyTree) -> MappedPoint | None:
+        if not isinstance(self.kernel, EuclideanKernel):
+            return None
+        layout = Layout.of(positions, batch_axes=1)
+        x = np.asarray(layout.ravel(positions))
+        z = self.transform.inverse(x).astype(x.dtype)
+        inner = self.kernel.unevaluated(target, layout.unravel(z))
+        return inner and MappedPoint(x, inner.log_density, None, layout, inner)
+
+    def standing_still(self) -> Self:
+        return self.with_arrays(kernel=self.kernel.standing_still())
+
+    def step(self, key: Array, target: LogDensity, state: MappedPoint) -> tuple[MappedPoint, Any]:
+        return self.step_with_noise(Noise(seed_of(key)), target, state)
+
+    def step_with_noise(
+        self, noise: Noise, target: LogDensity, state: MappedPoint
+    ) -> tuple[MappedPoint, Any]:
+        transform = cast_floats(self.transform, state.x.dtype)
+        inner, info = self.kernel.step_with_noise(
+            noise, Transformed(target, transform), state.inner
+        )
+        return like(_state(transform, inner), state), info
+
+
+def _state(transform: Transform, inner: Any) -> MappedPoint:
+    layout = Layout.of(inner.position)
+    x, log_jacobian = transform.push(getattr(inner, "x", layout.ravel(inner.position)))
+    return MappedPoint(x, inner.log_density - log_jacobian, None, layout, inner)
+
+
+@adapter_for.register
+def _inner_adapter(kernel: Reparameterized, states: MappedPoint) -> tuple[Adapter, Kernel]:
+    adapter, inner = adapter_for(kernel.kernel, states.inner)
+    return Inner((adapter,)), kernel.replace(kernel=inner)
