@@ -21,13 +21,26 @@ _RIDGE = 1e-11
 class Points(NamedTuple):
     x: np.ndarray
     gradient: np.ndarray
+    is_held_out: np.ndarray  # true for half of the chains
 
 
 class Form(NamedTuple):
-    """A group, with the terms cᵏ·hub of its η as pairs (k, hub)."""
+    """A group, with the terms cᵏ·hub of its η as pairs (k, hub).
+
+    If it `is_pinned`, the prior's mean is exactly zero, or the hub of the one term in c². Any error
+    in that mean would be many sd deep in a neck.
+    """
 
     group: Group
     terms: tuple[tuple[int, int], ...] = ()
+    is_pinned: bool = False
+
+    def pinned(self) -> Self:
+        first = [term for term in self.terms if term[0] == 2][:1]
+        return type(self)(self.group, (*first, *(t for t in self.terms if t[0] < 2)), True)
+
+    def prior_means(self) -> list[int]:
+        return [hub for power, hub in self.terms if power == 2 and self.is_pinned]
 
     def with_hubs(self, points: Points, is_earlier: np.ndarray) -> Self:
         """With terms added one by one, each the best for the members together."""
@@ -40,7 +53,7 @@ class Form(NamedTuple):
             is_allowed[:, form.group.scale] = False
             if len(hubs := {hub for _, hub in form.terms}) == _HUBS:
                 is_allowed &= np.isin(np.arange(x.shape[1]), list(hubs))
-            gains, terms = _Regression.of(form, points, some).gains(x, is_allowed)
+            gains, terms = _Regression.of(form, points, some).gains(x, points.is_held_out, is_allowed)
             gains = gains - np.where(is_member[terms[1]], _LEAST_GAIN_OF_A_MEMBER, _LEAST_GAIN)
             if not gains.max(initial=0) > 0:
                 break
@@ -55,11 +68,14 @@ class Form(NamedTuple):
         regression = _Regression.of(self, points, members)
         precisions, pulls = regression.solution()
         hubs = list(dict.fromkeys(hub for _, hub in self.terms))
-        slopes, centre = np.zeros((1 + _HUBS, 3, size)), np.median(points.x, 0)
+        slopes, centre = np.zeros((1 + max(_HUBS, len(hubs)), 3, size)), np.median(points.x, 0)
         slopes[0][:, members] = pulls[:3]
         for (power, hub), pull in zip(self.terms, pulls[3:], strict=True):
             slopes[1 + hubs.index(hub), power, members] = pull
             slopes[0, power, members] -= pull * centre[hub]
+        if self.is_pinned:
+            slopes[0, 2, members] = -precisions[1] * centre[members]
+            slopes[1 : 1 + len(self.prior_means()), 2, members] = precisions[1]
 
         def spread(values: np.ndarray, outside: np.ndarray | float) -> np.ndarray:
             whole = np.zeros((*values.shape[:-1], size), values.dtype) + outside
@@ -93,7 +109,10 @@ class _Regression(NamedTuple):
         x = (points.x - np.median(points.x, 0)).T
         log_factor = np.tensordot(form.group.exponents, x[form.group.scales(members)], 1)
         c, own = np.exp(log_factor.clip(-20, 20)), x[members]
-        columns = -own, -own * c**2, c**0, c, c**2, *(c**k * x[hub] for k, hub in form.terms)
+        free = 0.0 if form.is_pinned else c**2
+        powers = c**0, c, free * c**0
+        residual = points.x.T[members] - points.x.T[form.prior_means()].sum(0) if form.is_pinned else own
+        columns = -own, -residual * c**2, *powers, *(powers[k] * x[hub] for k, hub in form.terms)
         gradient = points.gradient.T[members]
         first = cls(np.stack(columns, -1), gradient, c, 1 / (1 + c**2))
         first = first._replace(weights=first.weights * _tamed(first.weights * gradient**2))
@@ -110,9 +129,12 @@ class _Regression(NamedTuple):
         return precisions.T, _solve(self.features[..., 2:], rest, self.weights).T
 
     def gains(
-        self, x: np.ndarray, is_allowed: np.ndarray
+        self, x: np.ndarray, is_held_out: np.ndarray, is_allowed: np.ndarray
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
-        """Some promising terms, each with the mean share of the residuals that it would explain."""
+        """Some promising terms, each with the mean share of the residuals that it would explain.
+
+        A term counts only as far as both halves of the chains agree on it.
+        """
         coefficients = _solve(self.features, self.gradient, self.weights)
         residuals = self.gradient - np.matvec(self.features, coefficients)
         left = np.vecdot(self.weights, residuals**2 + 1e-8 * self.gradient**2)[:, None]
@@ -123,10 +145,13 @@ class _Regression(NamedTuple):
         best = np.argsort(-promise, None)[: min(_CANDIDATES, np.count_nonzero(promise))]
         k, hubs = np.unravel_index(best, promise.shape)
         overlaps, norms = overlaps[k, :, hubs].T, norms[k, :, hubs].T
-        cross = (self.features * self.weights[..., None]).mT @ (powers[k, 0].T * x[:, hubs])
-        new = norms - (cross * _normal_equations(self.features, self.weights, cross)).sum(1)
-        shares = np.where(new > 1e-9 * norms, overlaps**2 / new / left, 0.0)
-        return shares.clip(0, 1).mean(0), (k, hubs)
+        terms = powers[k, 0].T * x[:, hubs]
+        cross = (self.features * self.weights[..., None]).mT @ terms
+        explained = _normal_equations(self.features, self.weights, cross)
+        new, some = norms - (cross * explained).sum(1), self.weights * residuals * is_held_out
+        part = some @ terms - np.vecmat(np.vecmat(some, self.features), explained)
+        shares = np.where(new > 1e-9 * norms, 4 * part * (overlaps - part) / new / left, 0.0)
+        return shares.clip(-1, 1).mean(0), (k, hubs)
 
 
 def _solve(features: np.ndarray, values: np.ndarray, weights: np.ndarray) -> np.ndarray:

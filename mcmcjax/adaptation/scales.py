@@ -1,20 +1,22 @@
-"""Which coordinates are the scales of which others, from the density's third derivatives.
+"""Which coordinates may be the scales of which others, from the density's third derivatives.
 
 A second difference of the gradient along coordinate i gives ∂Hᵢᵢ/∂xⱼ for every j at once. So 2d
 gradients show what each curvature depends on, whether or not the chains have mixed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from mcmcjax.core.arrays import take
+
 type Gradients = Callable[[np.ndarray], np.ndarray]  # NaN where there is none
 
-_BASES, _SCREENED_FROM, _VALUES_AT_ONCE = 4, 64, 1 << 19
+_SCREENED_FROM, _VALUES_AT_ONCE = 256, 1 << 19
 _PARENTS, _MOST_GROUPS, _FEW = 4, 8, 3
-# A scale's strength is the precision that its group adds to it, over its marginal precision.
-LEAST_STRENGTH = 0.8
+# A scale's strength is the precision that its members add to it, over its marginal precision.
+_LEAST_STRENGTH = 0.05
 
 
 class Group(NamedTuple):
@@ -38,110 +40,120 @@ class _Links(NamedTuple):
     parent: np.ndarray
     slope: np.ndarray
     effect: np.ndarray  # the slope times the parent's sd
-    steadiness: np.ndarray  # the least slope at any base point, over the greatest
+    like_a_shift: np.ndarray  # the share of base points at which the parent acts as the child does
 
 
-def find_groups(gradients: Gradients, x: np.ndarray, g: np.ndarray) -> list[Group]:
-    """The groups, in an order in which each one's scales belong to no later one."""
-    bases = np.linspace(0, len(x) - 1, 2 * _BASES + 1, dtype=int)[1::2]
-    sd, widths = x.std(0), 0.67 / np.median(np.abs(g - np.median(g, 0)), 0)
-    widths = np.fmin(widths, sd) / 2
-    if x.shape[1] > _SCREENED_FROM:
-        links = _links(gradients, x[bases[:1]], g[bases[:1]], widths, sd)
-        if np.bincount(links.parent, links.effect**2 / 2).max(initial=0) < LEAST_STRENGTH / 2:
+def find_groups(
+    gradients: Gradients, bases: np.ndarray, widths: np.ndarray, sd: np.ndarray, known: Sequence[Group]
+) -> list[Group]:
+    """The groups, in an order in which each one's scales belong to no later one.
+
+    `bases` are a few typical points, and `widths` about each coordinate's sd given the others.
+    """
+    if len(sd) > _SCREENED_FROM and not known:
+        links, _ = _links(gradients, bases[:1], widths, sd)
+        if np.bincount(links.parent, links.effect**2 / 2).max(initial=0) < _LEAST_STRENGTH:
             return []
-    return _ordered(_groups(_links(gradients, x[bases], g[bases], widths, sd)))
+    return _ordered(_groups(*_links(gradients, bases, widths, sd), known))
 
 
 def _links(
-    gradients: Gradients, x: np.ndarray, g: np.ndarray, widths: np.ndarray, sd: np.ndarray
-) -> _Links:
-    size, parts = x.shape[1], []
+    gradients: Gradients, x: np.ndarray, widths: np.ndarray, sd: np.ndarray
+) -> tuple[_Links, np.ndarray]:
+    """Also gives which pairs of coordinates meet in some term of the density."""
+    g, size, parts, meets = gradients(x), x.shape[1], [], []
     for child in np.array_split(np.arange(size), 1 + len(x) * size**2 // _VALUES_AT_ONCE):
-        rows = np.arange(len(child))
-        steps = (child[:, None] == np.arange(size)) * widths
-        points = x[:, None] + np.stack([steps, -steps])[:, None]
+        own, steps = (..., np.arange(len(child)), child, None), widths[child, None]
+        points = x[:, None] + np.multiply.outer([1, -1], (child[:, None] == np.arange(size)) * steps)[:, None]
         above, below = gradients(points.reshape(-1, size)).reshape(points.shape)
-        hessian = (below - above) / (2 * widths[child, None])
-        curvature = hessian[:, rows, child, None]
-        slopes = (2 * g[:, None] - above - below) / widths[child, None] ** 2 / curvature
-        # Following the conditional mode takes out what an offset of a log rate would show.
-        slopes = slopes - slopes[:, rows, child, None] * hessian / curvature
-        slopes = np.where((curvature > 0) & np.isfinite(slopes), slopes, np.nan)
-        least, most = np.fmin.reduce(slopes), np.fmax.reduce(slopes)
-        is_steady = (least * most > 0) & (2 * (curvature > 0).sum(0) >= len(x))
-        slope = np.where(is_steady, np.nansum(slopes, 0) / (curvature > 0).sum(0), 0.0)
+        hessian = (below - above) / (2 * steps)
+        curvature = np.where(hessian[own] > 0, hessian[own], np.inf)
+        slopes = np.nan_to_num((2 * g[:, None] - above - below) / steps**2 / curvature)
+        as_a_shift = slopes[own] * np.nan_to_num(hessian / curvature)
+        slope = np.median(slopes, 0) * (abs(np.sign(slopes).sum(0)) >= len(x) / 2)
+        slope[own[:-1]] = 0
         parent = np.argsort(-np.abs(slope) * sd)[:, :_PARENTS]
-        found = child[:, None] + 0 * parent, parent
-        values = slope, slope * sd, np.fmin(least / most, most / least)
-        parts.append((*found, *(np.take_along_axis(v, parent, 1) for v in values)))
+        values = slope, slope * sd, (slopes * as_a_shift > 0).mean(0)
+        columns = child[:, None] + 0 * parent, parent
+        parts.append((*columns, *(np.take_along_axis(v, parent, 1) for v in values)))
+        meets.append((np.abs(hessian) > 0).any(0))
     links = _Links(*(np.concatenate(column).ravel() for column in zip(*parts, strict=True)))
-    return _some(links, np.abs(links.effect) > 1e-4)
+    return take(links, np.abs(links.effect) > 1e-4), np.concatenate(meets)
 
 
-def _some(links: _Links, chosen: np.ndarray) -> _Links:
-    return _Links(*(column[chosen] for column in links))
+def _groups(links: _Links, meets: np.ndarray, known: Sequence[Group]) -> list[Group]:
+    is_lone = np.bincount(links.parent, links.effect**2 > 0.25, len(meets)) < _FEW
+    lone = take(links, is_lone[links.parent] & (links.effect**2 > 0.25))
+    local = _families(lone, lone.parent - lone.child, _FEW)
+    offsets: dict[int, int | None] = {}
+    own_scales: set[int] = set()
+    for offset, own in sorted(local.items(), key=lambda item: -len(item[1].child)):
+        children = _run_of_pairs(own.child, offset, meets)
+        if own_scales.union(offsets).isdisjoint([*children, *(children + offset)]):
+            offsets |= dict.fromkeys(children.tolist(), offset)
+            own_scales.update((children + offset).tolist())
 
-
-def _groups(links: _Links) -> list[Group]:
-    shared, local = _families(links, links.parent), _families(links, links.parent - links.child)
-    # A scale with few members is hard to tell from a member, so its slope must hold steady.
-    shared = {
-        scale: own
+    rest = take(links, ~np.isin([links.child, links.parent], list(own_scales)).any(0))
+    shared = _families(rest, rest.parent, 1)
+    effects = sorted(
+        (abs(effect), child, scale)
         for scale, own in shared.items()
-        if (own.effect**2).sum() / 2 > LEAST_STRENGTH
-        and (len(own.child) >= _FEW or own.steadiness.max() > 0.5)
-    }
-    is_lone = np.bincount(links.parent, links.effect**2 > 0.1) < _FEW
-    local = {
-        offset: own
-        for offset, own in local.items()
-        if len(own.child) >= _FEW
-        and np.median(own.effect**2 * is_lone[own.parent]) / 2 > LEAST_STRENGTH / 2
-        and np.median(own.steadiness) > 0.5
-    }
-    own_scales = {parent for own in local.values() for parent in own.parent}
-    shared = {scale: own for scale, own in shared.items() if scale not in own_scales}
+        for effect, child in zip(own.effect, own.child.tolist(), strict=True)
+    )
+    scales: dict[int, int | None] = {child: scale for _, child, scale in effects}
+    # The scale of a prior meets little but its members, so it takes in those that were missed.
+    for scale, own in shared.items():
+        if len(near := np.flatnonzero(meets[scale])) <= 4 * len(own.child):
+            scales = dict.fromkeys(set(near.tolist()) - own_scales - shared.keys(), scale) | scales
 
-    scales, offsets, members = _strongest(shared), _strongest(local), {}  # type: ignore[var-annotated]
-    for child in sorted(scales.keys() | offsets.keys()):
-        members.setdefault((scales.get(child), offsets.get(child)), []).append(child)
-    groups = []
-    for (scale, offset), children in members.items():
-        own = [family for family in (shared.get(scale), local.get(offset)) if family]
-        exponents = tuple(_exponent(family.slope) for family in own)
-        groups.append(Group(np.array(children), scale, offset, exponents))
+    keys = {child: (scales.get(child), offsets.get(child)) for child in scales.keys() | offsets.keys()}
+    exponents = {
+        key: tuple(_exponent(kind[name]) for kind, name in zip((shared, local), key, strict=True) if name is not None)
+        for key in set(keys.values())
+    }
+    for group in known:
+        keys = dict.fromkeys(group.members.tolist(), (group.scale, group.offset)) | keys
+        exponents[group.scale, group.offset] = group.exponents
+    groups = [
+        Group(np.array(sorted(c for c in keys if keys[c] == key), int), *key, exponents[key])
+        for key in dict.fromkeys(keys[child] for child in sorted(keys))
+    ]
     return sorted(groups, key=lambda group: len(group.members))[-_MOST_GROUPS:]
 
 
-def _families(links: _Links, labels: np.ndarray) -> dict[int | None, _Links]:
-    """The links with each label, if they mostly have one sign, without those of the other."""
+def _run_of_pairs(children: np.ndarray, offset: int, meets: np.ndarray) -> np.ndarray:
+    """The children, with their neighbours that likewise meet a coordinate at the offset."""
+    first, last = children.min(), children.max()
+    near = np.arange(max(last - abs(offset) + 1, 0, -offset), min(first + abs(offset), len(meets), len(meets) - offset))
+    degree = meets.sum(1)
+    is_alike = meets[near, near + offset] & (degree[near + offset] == np.median(degree[children + offset]))
+    return np.union1d(children, near[is_alike])
+
+
+def _families(links: _Links, labels: np.ndarray, least: int) -> dict[int, _Links]:
+    """The links with each label, if they mostly have one sign, without those of the other.
+
+    The offset of a log rate changes curvatures too, but only as a shift of the children would.
+    """
     order, families = np.argsort(labels, kind="stable"), {}
     names, firsts = np.unique(labels[order], return_index=True)
     for name, chosen in zip(names.tolist(), np.split(order, firsts)[1:], strict=True):
-        effect = links.effect[chosen]
-        total = (effect * np.abs(effect)).sum()
-        if abs(total) > max(0.6 * (effect**2).sum(), LEAST_STRENGTH):
-            families[name] = _some(links, chosen[effect * total > 0])
+        own = take(links, chosen)
+        weights = np.minimum(np.abs(own.effect), np.quantile(np.abs(own.effect), 0.8))
+        agreement = np.average(np.sign(own.effect), weights=weights)
+        is_shift = len(chosen) > 1 and np.average(own.like_a_shift, weights=weights) > 0.9
+        own = take(own, own.effect * agreement > 0)
+        is_strong = len(own.child) >= least and (own.effect**2).sum() / 2 > _LEAST_STRENGTH
+        if is_strong and abs(agreement) > 0.7 and not is_shift:
+            families[name] = own
     return families
 
 
-def _strongest(families: dict[int | None, _Links]) -> dict[int, int | None]:
-    """For each child, the family that has the most effect on it."""
-    effects = sorted(
-        (abs(effect), child, name)
-        for name, own in families.items()
-        for effect, child in zip(own.effect, own.child.tolist(), strict=True)
-    )
-    return {child: name for _, child, name in effects}
-
-
-def _exponent(slopes: np.ndarray) -> float:
+def _exponent(links: _Links) -> float:
     """That of a log sd or of a log variance, unless the slopes are too steep for either."""
-    steep = np.quantile(np.abs(slopes), 0.8) / 2
-    return float(
-        np.sign(slopes[0]) * (0.5 if 0.4 < steep < 0.52 else 1.0 if steep < 1.3 else steep)
-    )
+    steep = np.quantile(np.abs(links.slope), 0.7) / 2
+    size = 0.5 if 0.4 < steep < 0.52 else 1.0 if steep < 1.5 else steep
+    return float(np.sign(links.slope[0]) * size)
 
 
 def _ordered(groups: list[Group]) -> list[Group]:

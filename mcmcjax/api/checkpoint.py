@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mcmcjax.adaptation.scales import Group
 from mcmcjax.api.draws import Draws
 from mcmcjax.api.goal import Goal
 from mcmcjax.api.problems import Problem
@@ -21,7 +22,7 @@ from mcmcjax.core.arrays import rebuild
 from mcmcjax.core.machine import fetch
 from mcmcjax.core.mixture import Mixture
 from mcmcjax.core.transform import Composed
-from mcmcjax.core.triangular import Conditional, Warp
+from mcmcjax.core.triangular import Affine, Conditional, Effects, Scaled, Warp
 from mcmcjax.diagnostics.moments import Moments, Sums
 from mcmcjax.engine.evidence import Tally
 from mcmcjax.engine.landmarks import Landmarks
@@ -29,7 +30,7 @@ from mcmcjax.engine.landmarks import Landmarks
 RECORDS = (
     *(Goal, Length, Problem, Remedies, Status, Sums, Tally),
     *(Landmarks, Mixture, Sketch, Survey),
-    *(Composed, Conditional, Searches, Warp),
+    *(Affine, Effects, Scaled, Composed, Conditional, Group, Searches, Warp),
 )
 
 

@@ -21,7 +21,7 @@ from mcmcjax.engine.chains import Chains
 from mcmcjax.engine.evidence import Block
 from mcmcjax.engine.schedule import Schedule
 
-_MOST_MAPS, _MOST_FAILURES = 4, 2
+_MOST_MAPS, _MOST_FAILURES = 4, 4
 _LONG_BURN_IN = _LEAST_WARM_UP = 100  # transitions
 _POINTS, _MOST_CHAINS = 512, 64
 
@@ -31,6 +31,7 @@ class Searches(NamedTuple):
 
     maps: int = 0
     failures: int = _MOST_FAILURES
+    groups: tuple[Group, ...] = ()  # of the latest map
 
     @classmethod
     def of(cls, kernel: Kernel | None, states: Any, settings: Settings) -> Self:
@@ -44,7 +45,7 @@ class Searches(NamedTuple):
         if is_mapped:
             return self.maps == 1 and ended.phase == Phase.TUNE and following.tuned == 2
         if ended.is_burning_in:
-            return bool(ended.elapsed < _LONG_BURN_IN <= following.elapsed)
+            return any(ended.elapsed < _LONG_BURN_IN << k <= following.elapsed for k in range(4))
         return bool(ended.phase == Phase.TUNE and following.tuned == 1)
 
     def allow(self, backend: Backend, limit: float) -> bool:
@@ -65,12 +66,12 @@ class Searches(NamedTuple):
             return self, None
         rng = np.random.default_rng([*fetch(chains.seed).tolist(), int(fetch(chains.clock))])
         with one_blas_thread():
-            learned = learn(gradients, draws.x.astype(float), rng)
+            learned = learn(gradients, draws.x.astype(float), self.groups, rng)
         if learned is None:
             return self._replace(failures=self.failures + 1), None
         groups = listing([_in_words(group, layout.labels()) for group in learned.groups])
         event = f"{'refitted the map' if self.maps else 'learned a map'} that rescales {groups}."
-        return self._replace(maps=self.maps + 1), (learned.transform, event)
+        return self._replace(maps=self.maps + 1, groups=tuple(learned.groups)), (learned.transform, event)
 
 
 def can_be_mapped(kernel: Kernel | None, states: Any) -> bool:

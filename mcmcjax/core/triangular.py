@@ -27,9 +27,7 @@ class Conditional(Transform):
     slopes: Array  # (1 + hub, power of c, coordinate)
 
     def factor(self, x: Array) -> Array:
-        xp = namespace(self, x)
-        log_factor = (self.exponents * x[..., self.scales]).sum(-2) + self.log_factor
-        return xp.exp(xp.clip(log_factor, -_MOST_LOG_FACTOR, _MOST_LOG_FACTOR))
+        return _factor((self.exponents * x[..., self.scales]).sum(-2) + self.log_factor)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         """The mean and the precision, which read only coordinates that the map leaves alone."""
@@ -46,6 +44,66 @@ class Conditional(Transform):
     def inverse(self, x: Array) -> Array:
         mean, precision = self.moments(x)
         return (x - mean) * namespace(precision).sqrt(precision)
+
+
+class Effects(Transform):
+    """y = η/τ + z/√τ for one run of coordinates, which follows the scales and some earlier runs.
+
+    τ = precisions + c², where log c is linear in the scales, and η is linear in the earlier runs.
+    """
+
+    exponents: Array
+    precisions: Array
+    pull: Array
+    coupling: Array
+
+    def push(self, z: Array) -> tuple[Array, Scalar]:
+        xp, (parts, mean, root) = namespace(self, z), self._split(z)
+        parts[2] = mean + parts[2] / root
+        return xp.concatenate(parts, -1), -xp.log(root).sum(-1)
+
+    def inverse(self, x: Array) -> Array:
+        parts, mean, root = self._split(x)
+        parts[2] = (parts[2] - mean) * root
+        return namespace(self, x).concatenate(parts, -1)
+
+    def _split(self, x: Array) -> tuple[list[Array], Array, Array]:
+        xp = namespace(self, x)
+        parts = list(xp.split(x, np.cumsum([len(self.exponents), *self.coupling.shape[::-1]]), -1))
+        precision = self.precisions + _factor(parts[0] @ self.exponents)[..., None] ** 2
+        return parts, (self.pull + parts[1] @ self.coupling.T) / precision, xp.sqrt(precision)
+
+
+class Scaled(Transform):
+    """x = z·exp(exponents·(z[scale] − centre)), which turns centred effects into non-centred ones."""
+
+    scale: Array
+    exponents: Array  # zero outside the group
+    centre: Array
+
+    def stretch(self, x: Array) -> Array:
+        return _factor(self.exponents * (x[..., self.scale] - self.centre))
+
+    def push(self, z: Array) -> tuple[Array, Scalar]:
+        stretch = self.stretch(z)
+        return z * stretch, namespace(stretch).log(stretch).sum(-1)
+
+    def inverse(self, x: Array) -> Array:
+        return x / self.stretch(x)
+
+
+class Affine(Transform):
+    """x = origin + matrix·z. Its log-Jacobian is left out, since it is a constant."""
+
+    origin: Array
+    matrix: Array
+    inverse_matrix: Array
+
+    def push(self, z: Array) -> tuple[Array, Scalar]:
+        return self.origin + z @ self.matrix.T, 0.0
+
+    def inverse(self, x: Array) -> Array:
+        return (x - self.origin) @ self.inverse_matrix.T
 
 
 class Warp(Transform):
@@ -75,3 +133,8 @@ class Warp(Transform):
         changed = np.array(vectors)
         changed[..., self.indices] = values
         return changed
+
+
+def _factor(log_factor: Array) -> Array:
+    xp = namespace(log_factor)
+    return xp.exp(xp.clip(log_factor, -_MOST_LOG_FACTOR, _MOST_LOG_FACTOR))
