@@ -210,7 +210,9 @@ def test_transforms_compose_and_know_their_jacobian(x64):
     low_rank = LowRank(
         rng.uniform(1, 2, 3), np.linalg.qr(rng.normal(size=(3, 2)))[0], np.array([3, 0.5])
     )
-    transform = Composed((Composed((Diagonal(np.array(2.0)), low_rank)), Dense(rng.normal(size=(3, 3)))))
+    transform = Composed(
+        (Composed((Diagonal(np.array(2.0)), low_rank)), Dense(rng.normal(size=(3, 3))))
+    )
     z = rng.normal(size=3)
     expected = np.linalg.slogdet(jax.jacobian(transform.forward)(z))[1]
     np.testing.assert_allclose(transform.inverse(transform.forward(z)), z)

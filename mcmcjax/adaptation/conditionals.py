@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mcmcjax.adaptation.scales import Group
+from mcmcjax.adaptation.training import Points
 from mcmcjax.core.triangular import Conditional
 
 _HUBS, _MOST_TERMS, _CANDIDATES, _MEMBERS_FOR_A_CHOICE = 6, 10, 24, 32
@@ -16,12 +17,6 @@ _HUBS, _MOST_TERMS, _CANDIDATES, _MEMBERS_FOR_A_CHOICE = 6, 10, 24, 32
 # a hub loses its own scale, so it must explain more.
 _LEAST_GAIN, _LEAST_GAIN_OF_A_MEMBER = 0.03, 0.25
 _RIDGE = 1e-11
-
-
-class Points(NamedTuple):
-    x: np.ndarray
-    gradient: np.ndarray
-    is_held_out: np.ndarray  # true for half of the chains
 
 
 class Form(NamedTuple):
@@ -39,6 +34,12 @@ class Form(NamedTuple):
         first = [term for term in self.terms if term[0] == 2][:1]
         return type(self)(self.group, (*first, *(t for t in self.terms if t[0] < 2)), True)
 
+    def around(self, hub: int) -> Self:
+        """Pinned, with a member as the mean of the others' prior."""
+        if len(members := self.group.members[self.group.members != hub]) < 2:
+            return self.pinned()
+        return type(self)(self.group._replace(members=members), ((2, hub),), True)
+
     def prior_means(self) -> list[int]:
         return [hub for power, hub in self.terms if power == 2 and self.is_pinned]
 
@@ -53,7 +54,9 @@ class Form(NamedTuple):
             is_allowed[:, form.group.scale] = False
             if len(hubs := {hub for _, hub in form.terms}) == _HUBS:
                 is_allowed &= np.isin(np.arange(x.shape[1]), list(hubs))
-            gains, terms = _Regression.of(form, points, some).gains(x, points.is_held_out, is_allowed)
+            gains, terms = _Regression.of(form, points, some).gains(
+                x, points.is_held_out, is_allowed
+            )
             gains = gains - np.where(is_member[terms[1]], _LEAST_GAIN_OF_A_MEMBER, _LEAST_GAIN)
             if not gains.max(initial=0) > 0:
                 break
@@ -111,7 +114,9 @@ class _Regression(NamedTuple):
         c, own = np.exp(log_factor.clip(-20, 20)), x[members]
         free = 0.0 if form.is_pinned else c**2
         powers = c**0, c, free * c**0
-        residual = points.x.T[members] - points.x.T[form.prior_means()].sum(0) if form.is_pinned else own
+        residual = (
+            points.x.T[members] - points.x.T[form.prior_means()].sum(0) if form.is_pinned else own
+        )
         columns = -own, -residual * c**2, *powers, *(powers[k] * x[hub] for k, hub in form.terms)
         gradient = points.gradient.T[members]
         first = cls(np.stack(columns, -1), gradient, c, 1 / (1 + c**2))

@@ -10,26 +10,19 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import linalg
 
-from mcmcjax.adaptation.scales import Gradients, Group
+from mcmcjax.adaptation.scales import Group, Scale
+from mcmcjax.adaptation.training import Gradients, Points
 from mcmcjax.core.transform import Composed, Transform
 from mcmcjax.core.triangular import Affine, Effects, Scaled
 
-MOST_COORDINATES = 500  # the map is dense
-_SHIFTS = np.array([[5.0, 6.0], [-5.0, -6.0]])  # of a log scale, far enough for a prior to rule
-_LEAST_SD, _MOST_SCALES, _POINTS = 0.03, 12, 128
-_TOLERANCE = 0.05
-
-
-class _Candidate(NamedTuple):
-    scale: int
-    exponent: float
-    scaled: np.ndarray  # the standard normals that the scale multiplies, if it is non-centred
+_MOST_SCALES, _POINTS = 12, 128
+_MOST_BEND = 1e-3
 
 
 class _Prior(NamedTuple):
     """r = matrix·u − offset, where u is in sd from the mean, and c = 1 at the scale's mean."""
 
-    candidate: _Candidate
+    candidate: Scale
     matrix: np.ndarray
     offset: np.ndarray
 
@@ -43,11 +36,15 @@ class _Frame(NamedTuple):
     sd: np.ndarray
 
     @classmethod
-    def of(cls, gradients: Gradients, candidates: list[_Candidate], x: np.ndarray) -> Self:
+    def of(cls, gradients: Gradients, candidates: list[Scale], x: np.ndarray) -> Self:
         layers = (
-            Scaled(np.int32([scale]), exponent * np.isin(np.arange(x.shape[1]), scaled), x[:, scale].mean(keepdims=True))
-            for scale, exponent, scaled in candidates
-            if len(scaled)
+            Scaled(
+                np.int32([scale]),
+                exponent * np.isin(np.arange(x.shape[1]), scaled),
+                x[:, scale].mean(keepdims=True),
+            )
+            for scale, exponent, scaled, is_centred in candidates
+            if not is_centred
         )
         centred = (centring := Composed(tuple(layers))).inverse(x)
         return cls(gradients, centring, centred.mean(0), centred.std(0))
@@ -67,18 +64,24 @@ class _Frame(NamedTuple):
         return (below - above) / (2 * widths[:, None])
 
 
-def fit(gradients: Gradients, x: np.ndarray, g: np.ndarray) -> tuple[Transform, list[Group]] | None:
+def fit(
+    gradients: Gradients, draws: Points, untested: list[Scale], dtype: np.dtype
+) -> tuple[Composed, list[Group]] | None:
     """The map and its groups, if any scale has a normal prior. The first z are those scales."""
-    candidates = _candidates(gradients, x)
-    # Centring by a false candidate would spoil the others, so each is first tried alone.
-    candidates = [c for c in candidates if _is_normal(_Frame.of(gradients, [c], x), c, x)]
+    x, g, _ = draws
+    candidates: list[Scale] = []
+    # A prior's scale may itself be an effect, so each round holds the scales of earlier ones.
+    while passed := [c for c in untested if _is_normal(gradients, c, x, candidates)]:
+        candidates += passed
+        untested = [c for c in untested if all(c.scale != other.scale for other in passed)]
     if not candidates:
         return None
+    candidates = candidates[: 2 * _MOST_SCALES]
     frame = _Frame.of(gradients, candidates, x)
-    widths = np.fmin(1 / (g.std(0) * x.std(0)), 0.3)
+    widths = np.fmin(1 / (g.std(0) * x.std(0)), 0.3) * (1.0 if dtype == np.float32 else 0.01)
     hessian = frame.hessian(0 * widths, widths)
     priors = _independent([_prior(frame, c, hessian, widths) for c in candidates], frame.sd)
-    if not (priors and np.isfinite(hessian).all()):
+    if not (any(len(prior.offset) for prior in priors) and np.isfinite(hessian).all()):
         return None
 
     scales = [prior.candidate.scale for prior in priors]
@@ -86,56 +89,35 @@ def fit(gradients: Gradients, x: np.ndarray, g: np.ndarray) -> tuple[Transform, 
     u[:, scales] = 0
     pull = np.nanmean(frame(u) + u @ hessian, 0)
     groups = [
-        Group(np.flatnonzero(np.abs(matrix).max(0) > 1e-3 * np.abs(matrix).max()), c.scale, None, (c.exponent,))
+        Group(
+            np.flatnonzero((matrix**2).sum(0) > 1e-7 * (matrix**2).sum()),
+            c.scale,
+            None,
+            c.group().exponents,
+        )
         for c, matrix, _ in priors
     ]
     return Composed((*_layers(priors, hessian, pull, frame), *frame.centring.layers)), groups
 
 
-def _candidates(gradients: Gradients, x: np.ndarray) -> list[_Candidate]:
-    """Coordinates that act as scales when they are shifted far one way.
-
-    A centred prior's gradients then grow as c². Non-centred effects keep only their prior's
-    gradient, −z, and the rest falls as 1/c.
-    """
-    base, sd = x[len(x) // 2], x.std(0)
-    tried = np.flatnonzero(sd > _LEAST_SD)
-    is_own = tried[:, None] == np.arange(len(base))
-    points = base + np.multiply.outer(_SHIFTS, is_own)
-    values = gradients(np.concatenate([[base], points.reshape(-1, len(base))]))
-    usual, shifted = values[0], values[1:].reshape(points.shape)
-    found = []
-    for sign, (near, far) in zip(np.sign(_SHIFTS[:, 0]), shifted, strict=True):
-        before, after = (np.where(is_own, 0, each - usual) for each in (near, far))
-        growth = np.log(np.vecdot(before, after) / np.vecdot(before, before)) / 2
-        fall = np.log((near + base) / (far + base))
-        for row, scale in enumerate(tried.tolist()):
-            for size in 1.0, 0.5:
-                scaled = np.flatnonzero((abs(fall[row] - size) < 0.15) & ~is_own[row])
-                if abs(growth[row] - size) < _TOLERANCE:
-                    found.append(_Candidate(scale, sign * size, scaled[:0]))
-                elif len(scaled) and np.median(abs(far[row] + base)[scaled] / abs(usual + base)[scaled]) < 0.5:
-                    found.append(_Candidate(scale, sign * size, scaled))
-    return sorted(found, key=lambda c: -sd[c.scale])[: 4 * _MOST_SCALES]
-
-
-def _is_normal(frame: _Frame, candidate: _Candidate, x: np.ndarray) -> bool:
-    """Whether the part of the gradient that the scale changes is linear, along some lines."""
-    u = frame.standardised(x[np.linspace(0, len(x) - 1, 4, dtype=int)])
+def _is_normal(gradients: Gradients, candidate: Scale, x: np.ndarray, others: list[Scale]) -> bool:
+    """Whether the part of the gradient that the scale changes is linear, at fixed other scales."""
+    frame, held = _Frame.of(gradients, [candidate], x), [c.scale for c in (candidate, *others)]
+    u = 2 * frame.standardised(x[np.linspace(0, len(x) - 1, 4, dtype=int)])
     u = np.concatenate([u, (u[:2] + u[2:]) / 2])
-    u[:, candidate.scale] = 0
+    u[:, held] = 0
     change = np.subtract(*np.split(frame(np.concatenate([u + _neck(candidate, frame), u])), 2))
-    change[:, candidate.scale] = 0
+    change[:, held] = 0
     bend = change[4:] - (change[:2] + change[2:4]) / 2
-    return bool(np.linalg.norm(bend) < _TOLERANCE / 5 * np.linalg.norm(change[:2] - change[2:4]))
+    return bool(np.linalg.norm(bend) < _MOST_BEND * np.linalg.norm(change[:2] - change[2:4]))
 
 
-def _neck(candidate: _Candidate, frame: _Frame) -> np.ndarray:
+def _neck(candidate: Scale, frame: _Frame) -> np.ndarray:
     """The step in u that multiplies c by e²."""
     return (np.arange(len(frame.sd)) == candidate.scale) * 2 / candidate.exponent / frame.sd
 
 
-def _prior(frame: _Frame, candidate: _Candidate, hessian: np.ndarray, widths: np.ndarray) -> _Prior:
+def _prior(frame: _Frame, candidate: Scale, hessian: np.ndarray, widths: np.ndarray) -> _Prior:
     step = _neck(candidate, frame)
     keeps = step == 0
     precision = (frame.hessian(step, widths) - hessian) * np.outer(keeps, keeps) / np.expm1(4)
@@ -156,8 +138,13 @@ def _independent(priors: list[_Prior], sd: np.ndarray) -> list[_Prior]:
         values, vectors = np.linalg.eigh((precision + precision.T) / 2)
         has_mass = values > 10 * max(noise, -values[0])
         roots, directions = np.sqrt(values[has_mass]), vectors[:, has_mass].T
-        rows = np.concatenate([directions, *(p.matrix / np.linalg.norm(p.matrix, axis=1, keepdims=True) for p in kept)])
-        if len(roots) and len(kept) < _MOST_SCALES and np.linalg.matrix_rank(rows, 1e-4) == len(rows):
+        rows = np.concatenate(
+            [
+                directions,
+                *(p.matrix / np.linalg.norm(p.matrix, axis=1, keepdims=True) for p in kept),
+            ]
+        )
+        if len(kept) < _MOST_SCALES and (np.linalg.svdvals(rows) > 1e-4).sum() == len(rows):
             kept.append(_Prior(candidate, roots[:, None] * directions, directions @ pull / roots))
     return sorted(kept, key=lambda prior: len(prior.offset))
 
@@ -170,12 +157,14 @@ def _layers(
     picks, count = np.eye(len(pull))[scales], len(priors)
     matrix, offset = (np.concatenate(column) for column in list(zip(*priors, strict=True))[1:])
     others = np.eye(len(pull)) - picks.T @ picks
-    values, vectors = np.linalg.eigh(others @ ((hessian + hessian.T) / 2 - matrix.T @ matrix) @ others)
+    values, vectors = np.linalg.eigh(
+        others @ ((hessian + hessian.T) / 2 - matrix.T @ matrix) @ others
+    )
     data = vectors * values.clip(0) @ vectors.T
     pull = pull - matrix.T @ offset
 
     # u = origin + basis·r + rest·z, where z is standard normal given r.
-    rest = linalg.null_space(np.concatenate([picks, matrix]))
+    rest = linalg.qr(np.concatenate([picks, matrix]).T)[0][:, count + len(offset) :]
     values, vectors = np.linalg.eigh(rest.T @ data @ rest)
     rest = rest @ vectors / np.sqrt(values.clip(0.01))
     basis = np.linalg.pinv(matrix)
@@ -190,14 +179,19 @@ def _layers(
         coupling, own = -rotation.T @ precision[start:end, :start], rotation.T @ pull[start:end]
         steps.insert(0, (rotation, values.clip(0), own, coupling))
         weighted = coupling.T / (1 + values.clip(0))
-        precision, pull, end = precision[:start, :start] - weighted @ coupling, pull[:start] + weighted @ own, start
+        precision, pull, end = (
+            precision[:start, :start] - weighted @ coupling,
+            pull[:start] + weighted @ own,
+            start,
+        )
 
     rotations = linalg.block_diag(*(rotation for rotation, *_ in steps))
     layers: list[Transform] = []
     for index, (prior, (_, values, own, coupling)) in enumerate(zip(priors, steps, strict=True)):
         start, scale = coupling.shape[1], prior.candidate.scale
         exponents = (np.arange(count) == index) * prior.candidate.exponent * frame.sd[scale]
-        layers.append(Effects(exponents, values, own, coupling @ rotations[:start, :start]))
+        if len(values):  # none for a scale of other scales
+            layers.append(Effects(exponents, values, own, coupling @ rotations[:start, :start]))
     columns = np.concatenate([picks.T, basis @ rotations, rest], axis=1)
     inverse = np.linalg.inv(columns) / frame.sd
     return [*layers, Affine(frame.mean + frame.sd * origin, frame.sd[:, None] * columns, inverse)]

@@ -1,22 +1,16 @@
-"""Which coordinates may be the scales of which others, from the density's third derivatives.
+"""Which coordinates are the scales of which others, from gradients far along each of them."""
 
-A second difference of the gradient along coordinate i gives ∂Hᵢᵢ/∂xⱼ for every j at once. So 2d
-gradients show what each curvature depends on, whether or not the chains have mixed.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from mcmcjax.core.arrays import take
+from mcmcjax.adaptation.training import Gradients, Points, spread, stiffness
 
-type Gradients = Callable[[np.ndarray], np.ndarray]  # NaN where there is none
-
-_SCREENED_FROM, _VALUES_AT_ONCE = 256, 1 << 19
-_PARENTS, _MOST_GROUPS, _FEW = 4, 8, 3
-# A scale's strength is the precision that its members add to it, over its marginal precision.
-_LEAST_STRENGTH = 0.05
+DENSE_LIMIT = 500  # coordinates, up to which a search may cost d² and a map may be dense
+_SHIFTS = np.array([[6.0, 7, 8], [-6, -7, -8]])  # of a log scale, far enough for a prior to rule
+_LEAST_SD, _TOLERANCE = 0.03, 0.05
+_TRIED_OF_MANY, _STIFF, _MOST_GROUPS, _MANY_MEMBERS = 16, 3, 8, 16
 
 
 class Group(NamedTuple):
@@ -33,127 +27,62 @@ class Group(NamedTuple):
         return np.array(shared + ([] if self.offset is None else [members + self.offset]))
 
 
-class _Links(NamedTuple):
-    """The few strongest dependences of each coordinate's log curvature, as flat arrays."""
+class Scale(NamedTuple):
+    """A coordinate t, whose effects have a prior sd of 1/c or are multiplied by it, for c = eᵃᵗ."""
 
-    child: np.ndarray
-    parent: np.ndarray
-    slope: np.ndarray
-    effect: np.ndarray  # the slope times the parent's sd
-    like_a_shift: np.ndarray  # the share of base points at which the parent acts as the child does
+    scale: int
+    exponent: float
+    members: np.ndarray
+    is_centred: bool
+
+    def group(self) -> Group:
+        return Group(self.members, self.scale, None, (self.exponent * (2 * self.is_centred - 1),))
 
 
-def find_groups(
-    gradients: Gradients, bases: np.ndarray, widths: np.ndarray, sd: np.ndarray, known: Sequence[Group]
-) -> list[Group]:
-    """The groups, in an order in which each one's scales belong to no later one.
+def find_scales(gradients: Gradients, draws: Points) -> list[Scale]:
+    """Coordinates that act as scales when they are shifted far one way, the least known first.
 
-    `bases` are a few typical points, and `widths` about each coordinate's sd given the others.
+    A centred prior's gradients then grow as c². Non-centred effects keep only their prior's
+    gradient, −z, and the rest falls as 1/c. Of many coordinates, only the stiffest are tried.
     """
-    if len(sd) > _SCREENED_FROM and not known:
-        links, _ = _links(gradients, bases[:1], widths, sd)
-        if np.bincount(links.parent, links.effect**2 / 2).max(initial=0) < _LEAST_STRENGTH:
-            return []
-    return _ordered(_groups(*_links(gradients, bases, widths, sd), known))
+    base, sd = draws.x[len(draws.x) // 2], spread(draws.x)
+    stiff = stiffness(draws.gradient * sd) * (sd > _LEAST_SD)
+    tried = np.flatnonzero(stiff)
+    if len(sd) > DENSE_LIMIT:
+        tried = np.argsort(-stiff)[: min(np.count_nonzero(stiff > _STIFF), _TRIED_OF_MANY)]
+    is_own = tried[:, None] == np.arange(len(base))
+    points = base + np.multiply.outer(_SHIFTS, is_own)
+    values = gradients(np.concatenate([[base], points.reshape(-1, len(base))]))
+    usual, shifted, found = values[0], values[1:].reshape(points.shape), []
+    for sign, each in zip(np.sign(_SHIFTS[:, 0]).tolist(), shifted, strict=True):
+        changes = np.where(is_own, 0, each - usual)
+        growth = np.log(np.vecdot(changes[:-1], changes[1:]) / np.vecdot(changes, changes)[:-1]) / 2
+        fall = np.log((each + base)[:-1] / (each + base)[1:])
+        is_changed = abs(changes[-1]) > 1e-5 * abs(changes[-1]).max(1, keepdims=True)
+        # The offset of a log rate pushes all its effects the same way.
+        same_way = abs((np.sign(changes[-1]) * is_changed).sum(1))
+        is_offset = (same_way > _MANY_MEMBERS) & (same_way > 0.9 * is_changed.sum(1))
+        for size in 1.0, 0.5:
+            grows = (abs(growth - size) < _TOLERANCE).all(0) & ~(is_offset & (size < 1))
+            falls = (abs(fall - size) < 2 * _TOLERANCE).all(0) & ~is_own
+            members = np.where(grows[:, None], is_changed, falls)
+            found += [
+                Scale(int(tried[row]), sign * size, np.flatnonzero(members[row]), bool(grows[row]))
+                for row in np.flatnonzero(members.any(1))
+            ]
+    return sorted(found, key=lambda scale: -sd[scale.scale])
 
 
-def _links(
-    gradients: Gradients, x: np.ndarray, widths: np.ndarray, sd: np.ndarray
-) -> tuple[_Links, np.ndarray]:
-    """Also gives which pairs of coordinates meet in some term of the density."""
-    g, size, parts, meets = gradients(x), x.shape[1], [], []
-    for child in np.array_split(np.arange(size), 1 + len(x) * size**2 // _VALUES_AT_ONCE):
-        own, steps = (..., np.arange(len(child)), child, None), widths[child, None]
-        points = x[:, None] + np.multiply.outer([1, -1], (child[:, None] == np.arange(size)) * steps)[:, None]
-        above, below = gradients(points.reshape(-1, size)).reshape(points.shape)
-        hessian = (below - above) / (2 * steps)
-        curvature = np.where(hessian[own] > 0, hessian[own], np.inf)
-        slopes = np.nan_to_num((2 * g[:, None] - above - below) / steps**2 / curvature)
-        as_a_shift = slopes[own] * np.nan_to_num(hessian / curvature)
-        slope = np.median(slopes, 0) * (abs(np.sign(slopes).sum(0)) >= len(x) / 2)
-        slope[own[:-1]] = 0
-        parent = np.argsort(-np.abs(slope) * sd)[:, :_PARENTS]
-        values = slope, slope * sd, (slopes * as_a_shift > 0).mean(0)
-        columns = child[:, None] + 0 * parent, parent
-        parts.append((*columns, *(np.take_along_axis(v, parent, 1) for v in values)))
-        meets.append((np.abs(hessian) > 0).any(0))
-    links = _Links(*(np.concatenate(column).ravel() for column in zip(*parts, strict=True)))
-    return take(links, np.abs(links.effect) > 1e-4), np.concatenate(meets)
-
-
-def _groups(links: _Links, meets: np.ndarray, known: Sequence[Group]) -> list[Group]:
-    is_lone = np.bincount(links.parent, links.effect**2 > 0.25, len(meets)) < _FEW
-    lone = take(links, is_lone[links.parent] & (links.effect**2 > 0.25))
-    local = _families(lone, lone.parent - lone.child, _FEW)
-    offsets: dict[int, int | None] = {}
-    own_scales: set[int] = set()
-    for offset, own in sorted(local.items(), key=lambda item: -len(item[1].child)):
-        children = _run_of_pairs(own.child, offset, meets)
-        if own_scales.union(offsets).isdisjoint([*children, *(children + offset)]):
-            offsets |= dict.fromkeys(children.tolist(), offset)
-            own_scales.update((children + offset).tolist())
-
-    rest = take(links, ~np.isin([links.child, links.parent], list(own_scales)).any(0))
-    shared = _families(rest, rest.parent, 1)
-    effects = sorted(
-        (abs(effect), child, scale)
-        for scale, own in shared.items()
-        for effect, child in zip(own.effect, own.child.tolist(), strict=True)
-    )
-    scales: dict[int, int | None] = {child: scale for _, child, scale in effects}
-    # The scale of a prior meets little but its members, so it takes in those that were missed.
-    for scale, own in shared.items():
-        if len(near := np.flatnonzero(meets[scale])) <= 4 * len(own.child):
-            scales = dict.fromkeys(set(near.tolist()) - own_scales - shared.keys(), scale) | scales
-
-    keys = {child: (scales.get(child), offsets.get(child)) for child in scales.keys() | offsets.keys()}
-    exponents = {
-        key: tuple(_exponent(kind[name]) for kind, name in zip((shared, local), key, strict=True) if name is not None)
-        for key in set(keys.values())
-    }
-    for group in known:
-        keys = dict.fromkeys(group.members.tolist(), (group.scale, group.offset)) | keys
-        exponents[group.scale, group.offset] = group.exponents
-    groups = [
-        Group(np.array(sorted(c for c in keys if keys[c] == key), int), *key, exponents[key])
-        for key in dict.fromkeys(keys[child] for child in sorted(keys))
-    ]
-    return sorted(groups, key=lambda group: len(group.members))[-_MOST_GROUPS:]
-
-
-def _run_of_pairs(children: np.ndarray, offset: int, meets: np.ndarray) -> np.ndarray:
-    """The children, with their neighbours that likewise meet a coordinate at the offset."""
-    first, last = children.min(), children.max()
-    near = np.arange(max(last - abs(offset) + 1, 0, -offset), min(first + abs(offset), len(meets), len(meets) - offset))
-    degree = meets.sum(1)
-    is_alike = meets[near, near + offset] & (degree[near + offset] == np.median(degree[children + offset]))
-    return np.union1d(children, near[is_alike])
-
-
-def _families(links: _Links, labels: np.ndarray, least: int) -> dict[int, _Links]:
-    """The links with each label, if they mostly have one sign, without those of the other.
-
-    The offset of a log rate changes curvatures too, but only as a shift of the children would.
-    """
-    order, families = np.argsort(labels, kind="stable"), {}
-    names, firsts = np.unique(labels[order], return_index=True)
-    for name, chosen in zip(names.tolist(), np.split(order, firsts)[1:], strict=True):
-        own = take(links, chosen)
-        weights = np.minimum(np.abs(own.effect), np.quantile(np.abs(own.effect), 0.8))
-        agreement = np.average(np.sign(own.effect), weights=weights)
-        is_shift = len(chosen) > 1 and np.average(own.like_a_shift, weights=weights) > 0.9
-        own = take(own, own.effect * agreement > 0)
-        is_strong = len(own.child) >= least and (own.effect**2).sum() / 2 > _LEAST_STRENGTH
-        if is_strong and abs(agreement) > 0.7 and not is_shift:
-            families[name] = own
-    return families
-
-
-def _exponent(links: _Links) -> float:
-    """That of a log sd or of a log variance, unless the slopes are too steep for either."""
-    steep = np.quantile(np.abs(links.slope), 0.7) / 2
-    size = 0.5 if 0.4 < steep < 0.52 else 1.0 if steep < 1.5 else steep
-    return float(np.sign(links.slope[0]) * size)
+def merged(groups: Sequence[Group]) -> list[Group]:
+    """The groups, with each coordinate in the first that has it, and each after its scales."""
+    whole: dict[tuple[int | None, int | None], Group] = {}
+    taken = np.zeros(0, int)
+    for group in groups:
+        members, taken = np.setdiff1d(group.members, taken), np.union1d(taken, group.members)
+        earlier = whole.get(key := (group.scale, group.offset), group._replace(members=members))
+        whole[key] = earlier._replace(members=np.union1d(earlier.members, members))
+    by_size = sorted(whole.values(), key=lambda group: len(group.members))[-_MOST_GROUPS:]
+    return _ordered([group for group in by_size if len(group.members)])
 
 
 def _ordered(groups: list[Group]) -> list[Group]:

@@ -1,28 +1,30 @@
-"""Learning a triangular map from draws and gradients, in NumPy."""
+"""Learning a triangular map from draws and gradients, in NumPy: scales first, then their groups."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
-from mcmcjax.adaptation import normal_priors
-from mcmcjax.adaptation.conditionals import Form, Points
-from mcmcjax.adaptation.scales import Gradients, Group, find_groups
-from mcmcjax.core.arrays import take
+from mcmcjax.adaptation import any_priors, normal_priors
+from mcmcjax.adaptation.scales import DENSE_LIMIT, Group, Scale, find_scales
+from mcmcjax.adaptation.skew import fit_warp
+from mcmcjax.adaptation.training import (
+    Gradients,
+    Points,
+    is_relief,
+    spread,
+    stiffness,
+)
 from mcmcjax.core.preconditioner import Preconditioner
 from mcmcjax.core.transform import Composed, Transform
-from mcmcjax.core.triangular import Conditional, Warp
+from mcmcjax.core.triangular import Leading
 
-MOST_COORDINATES = 5000  # the search for scales takes 8d gradients
-_EXTRAPOLATED, _REACH = 192, 1.5  # points, and their spread in each scale, in its sd
-_BASE_QUANTILES = np.array([0.5, 0.35, 0.65, 0.45])
-_LEAST_MISFIT, _LEAST_RELIEF = 0.8, 1.5
+MOST_COORDINATES = 20_000  # the regressions hold thousands of numbers for each
+_LEAST_MISFIT, _LEAST_POINTS, _NESTED_STIFFNESS = 0.8, 64, 1.8
+# A wall is the first of these distances, in sd, at which a scale's gradient times its sd is so large.
+_DISTANCES, _STEEP = np.array([2.5, 3, 3.5, 4, 5, 6, 8]), 15
 DEBUG = __import__("os").environ.get("D")
-_LEVELS = np.array([0.02, 0.05, 0.12, 0.25, 0.5, 0.75, 0.88, 0.95, 0.98])
-_SKEWS, _TAILS = (
-    v.ravel() for v in np.meshgrid(np.linspace(-0.6, 0.6, 13), [1, 1.1, 1.2, 1.35, 1.5])
-)
 
 
 class Learned(NamedTuple):
@@ -37,145 +39,107 @@ def may_have_scales(x: np.ndarray, gradient: np.ndarray, covariance: Preconditio
 
 
 def cost(dimension: int) -> int:
-    """About the most gradients that `learn` takes."""
-    return 10 * dimension + 1000
+    """About how many gradients `learn` takes."""
+    return 12 * dimension * (dimension <= DENSE_LIMIT) + 1000
 
 
 def learn(
-    gradients: Gradients, x: np.ndarray, known: Sequence[Group], rng: np.random.Generator
+    gradients: Gradients,
+    x: np.ndarray,
+    known: Sequence[Group],
+    dtype: np.dtype,
+    rng: np.random.Generator,
 ) -> Learned | None:
-    """The map for draws in order of their chains, with each layer that wins on held-out ones.
+    """The map for draws in order of their chains, if one helps. `known` are an earlier one's groups.
 
-    The `known` groups of an earlier map are tried again.
+    The gradients are computed in `dtype`.
     """
-    draws = _usable(gradients, x, np.arange(len(x)) >= len(x) // 2)
-    if len(draws.x) < 64:
+    draws = Points.at(gradients, x, np.arange(len(x)) >= len(x) // 2)
+    if len(draws.x) < _LEAST_POINTS or not spread(draws.x).all():
         return None
-    sd = np.subtract(*np.quantile(draws.x, [0.9, 0.1], axis=0)) / 2.56
-    normal = len(sd) <= normal_priors.MOST_COORDINATES and normal_priors.fit(gradients, *draws[:2])
-    if normal:
-        transform, groups = normal
-        scales = np.arange(len(groups))
-        before, after = _stiffnesses(transform, scales, draws)
-        if DEBUG: print('normal', [(len(g.members), *g[1:]) for g in groups], before, after)
-        if (before / after).prod() > _LEAST_RELIEF:
-            return Learned(Composed((_warp(transform.inverse(draws.x), scales), *transform.layers)), groups)
-    spread = np.median(np.abs(draws.gradient - np.median(draws.gradient, 0)), 0) / 0.67
-    # The base points have gradients of a usual size, so that the widths suit them.
-    order = np.argsort(np.log1p((draws.gradient / spread) ** 2).sum(1))
-    bases = draws.x[order[(len(order) * _BASE_QUANTILES).astype(int)]]
-    groups = find_groups(gradients, bases, np.fmin(1 / spread, sd), sd, known)
-    if not groups:
+    with contextlib.suppress(np.linalg.LinAlgError):
+        scales = find_scales(gradients, draws)
+        learned = _for_normal_priors(gradients, draws, scales, known, dtype, rng)
+        groups = [*(scale.group() for scale in scales if len(scale.members) > 2), *known]
+        if not learned and (found := any_priors.fit(gradients, draws, groups, rng)):
+            learned = _with_warp(*found, draws)
+        if (
+            learned
+            and np.isfinite(
+                learned.transform.log_jacobian(learned.transform.inverse(draws.x))
+            ).all()
+        ):
+            return learned
+    return None
+
+
+def _with_warp(layers: Composed, groups: list[Group], draws: Points) -> Learned:
+    scales = np.unique(np.concatenate([group.scales(group.members).ravel() for group in groups]))
+    warp = fit_warp(layers.inverse(draws.x)[:, scales], scales)
+    return Learned(Composed((warp, *layers.layers)), groups)
+
+
+def _for_normal_priors(
+    gradients: Gradients,
+    draws: Points,
+    candidates: list[Scale],
+    known: Sequence[Group],
+    dtype: np.dtype,
+    rng: np.random.Generator,
+) -> Learned | None:
+    if draws.x.shape[1] > DENSE_LIMIT:
+        return None
+    if not (found := normal_priors.fit(gradients, draws, candidates, dtype)):
+        return None
+    (layers, groups), z = found, found[0].inverse(draws.x)
+    count, indices = len(groups), np.arange(len(groups), dtype=np.int32)
+    linear, forces = _forces(layers, z, draws.gradient, count)
+    before, after = (stiffness(each * spread(z[:, :count])) for each in (linear, forces))
+    if DEBUG:
+        print("normal", [(len(g.members), *g[1:]) for g in groups], before, after)
+    is_refit = bool(known) and {g.scale for g in groups} >= {g.scale for g in known}
+    if not (is_relief(before, after) or (is_refit and is_relief(2 * before.max(), after.max()))):
         return None
 
-    # The draws may have missed a neck, so the map is corrected where it predicts one.
-    points = _extrapolated(gradients, _best_forms(groups, draws, sd), draws, draws, rng)
-    forms = [form for form in _best_forms(groups, points, sd) if _wins(form, points, len(draws.x), sd)]
-    if not forms:
-        return None
-    points = _extrapolated(gradients, forms, points, draws, rng)
-    layers = Composed(tuple(form.fitted(points) for form in forms))
-    scales = np.unique(np.concatenate([f.group.scales(f.group.members).ravel() for f in forms]))
-    warp = _warp(layers.inverse(draws.x), scales)
-    return Learned(Composed((warp, *layers.layers)), [form.group for form in forms])
+    def of_scales(t: np.ndarray) -> np.ndarray:
+        """The scales' own gradient, which under a good map hardly depends on the other z."""
+        points = np.column_stack([t, z[np.full(len(t), len(z) // 2), count:]])
+        return _forces(layers, points, gradients(np.asarray(layers.forward(points))), count)[1]
 
-
-def _usable(gradients: Gradients, x: np.ndarray, is_held_out: np.ndarray) -> Points:
-    points = Points(x, gradients(x), is_held_out)
-    return take(points, np.isfinite(points.x + points.gradient).all(1))
-
-
-def _best_forms(groups: list[Group], points: Points, sd: np.ndarray) -> list[Form]:
-    """From the last group back, since a member that becomes a hub can serve earlier groups too."""
-    forms, is_earlier = [], np.ones(points.x.shape[1], bool)
-    trained, held_out = take(points, ~points.is_held_out), take(points, points.is_held_out)
-
-    def loss(form: Form) -> float:
-        layer = form.fitted(trained)
-        misfit = _misfit(layer, form.group, held_out) + 1e-6
-        return np.log(misfit) + np.log(_stiffness(layer, form.group, held_out, sd)) - form.is_pinned / 10
-
-    for group in reversed(groups):
-        is_earlier[group.members] = False
-        # A scale may be a log sd or a log variance.
-        other = np.multiply(group.exponents, 2 if np.abs(group.exponents).max() < 1 else 0.5)
-        free = [
-            Form(each).with_hubs(points, is_earlier)
-            for each in (group, group._replace(exponents=tuple(other.tolist())))
+    scales = Points(z[:, :count], forces, draws.is_held_out)
+    if (
+        count > 1
+        and after.max() > _NESTED_STIFFNESS
+        and (nested := any_priors.fit(of_scales, scales, (), rng))
+    ):
+        names = np.array([group.scale for group in groups])
+        first: Transform = Leading(_with_warp(*nested, scales).transform, indices)
+        groups = groups + [
+            Group(names[g.members], int(names[g.scales(g.members)[0, 0]]), None, (1.0,))
+            for g in nested[1]
         ]
-        forms.append(form := min([*free, *(form.pinned() for form in free)], key=loss))
-        is_earlier[np.setdiff1d(group.members, form.group.members)] = True
-    return forms[::-1]
+    else:
+        first = fit_warp(scales.x, indices, _walls(of_scales, scales.x))
+    return Learned(Composed((first, *layers.layers)), [g for g in groups if len(g.members)])
 
 
-def _wins(form: Form, points: Points, draws: int, sd: np.ndarray) -> bool:
-    """Whether the layer makes the scales clearly less stiff than a linear map does."""
-    group, held_out = form.group, take(points, np.flatnonzero(points.is_held_out[:draws]))
-    trained, own = (take(points, np.flatnonzero(~points.is_held_out[:n])) for n in (None, draws))
-    hubs = {hub for _, hub in form.terms} | ({group.scale} if group.offset is None else set())
-    linear = Form(group._replace(exponents=(0.0,) * len(group.exponents)), tuple((0, hub) for hub in hubs))
-    before = _stiffness(linear.fitted(own), group, held_out, sd)
-    after = _stiffness(form.fitted(trained), group, held_out, sd)
-    if DEBUG: print('  ', len(group.members), group[1:], form[1:], before, after)
-    return _LEAST_RELIEF * after < before
-
-
-def _stiffnesses(transform: Transform, scales: np.ndarray, draws: Points) -> np.ndarray:
-    """Each scale's variance times that of its gradient, under the map linearised and as it is."""
-    z, forces = transform.inverse(draws.x), []
-    x, log_jacobian = transform.push(z)
-    for scale in scales:
-        step = 1e-5 * z[:, scale].std() * (np.arange(z.shape[1]) == scale)
+def _forces(
+    transform: Transform, z: np.ndarray, gradient: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The log density's slopes in the first z: under the map's mean slope, and under the map."""
+    (x, log_jacobian), linear, exact = transform.push(z), [], []
+    for step in 1e-6 * np.eye(count, z.shape[1]):
         moved, changed = transform.push(z + step)
-        linear = draws.gradient @ (moved - x).mean(0)
-        forces.append([linear, np.vecdot(draws.gradient, moved - x) + changed - log_jacobian])
-    spread = np.abs(forces - np.median(forces, -1, keepdims=True)) / 1e-5
-    return np.maximum(np.quantile(spread, 0.9, axis=-1).T / 1.64, 1) ** 2
+        linear.append(gradient @ (moved - x).mean(0) / 1e-6)
+        exact.append((np.vecdot(gradient, moved - x) + changed - log_jacobian) / 1e-6)
+    return np.transpose(linear), np.transpose(exact)
 
 
-def _stiffness(layer: Conditional, group: Group, points: Points, sd: np.ndarray) -> float:
-    """A scale's variance times that of its gradient at a fixed z. It is 1 for a normal."""
-    z, members, scales = layer.inverse(points.x), group.members, group.scales(group.members)[-1]
-    step = np.zeros_like(sd)
-    step[scales] = 1e-5 * sd[scales]
-    (mean, precision), (moved, changed) = layer.moments(z), layer.moments(z + step)
-    shift = moved - mean + z * (changed**-0.5 - precision**-0.5)
-    parts = (points.gradient * shift - np.log(changed / precision) / 2)[:, members] / 1e-5
-    force = points.gradient[:, scales] * sd[scales]
-    force = force + (parts.sum(1, keepdims=True) if group.offset is None else parts)
-    return max(np.quantile(np.abs(force - np.median(force, 0)), 0.9, axis=0).mean() / 1.64, 1) ** 2
-
-
-def _misfit(layer: Conditional, group: Group, tested: Points) -> float:
-    """The members' Fisher divergence from a standard normal, with outliers on a log scale."""
-    (mean, precision), members = layer.moments(tested.x), group.members
-    root = np.sqrt(precision[:, members])
-    misfit = (tested.x - mean)[:, members] * root + tested.gradient[:, members] / root
-    return float(np.nan_to_num(4 * np.log1p(misfit**2 / 4), nan=1e3).mean(0).sum())
-
-
-def _extrapolated(
-    gradients: Gradients, forms: list[Form], points: Points, draws: Points, rng: np.random.Generator
-) -> Points:
-    """The draws, and where a map fitted to `points` puts some of them at other scales."""
-    layers = Composed(tuple(form.fitted(points) for form in forms))
-    z = layers.inverse(draws.x)
-    reach = np.zeros(z.shape[1])
-    for form in forms:
-        scales = form.group.scales(form.group.members)
-        reach[scales] = _REACH * z[:, scales].std(0)
-    some = rng.integers(len(z), size=_EXTRAPOLATED)
-    x = layers.forward(z[some] + reach * rng.standard_normal(z[some].shape))
-    far = _usable(gradients, x, draws.is_held_out[some])
-    return Points(*map(np.concatenate, zip(draws, far, strict=True)))
-
-
-def _warp(z: np.ndarray, indices: np.ndarray) -> Warp:
-    """For each of some coordinates, the warp of a normal whose quantiles are nearest to its own."""
-    own = np.quantile(z[:, indices], _LEVELS, axis=0)
-    shapes = np.sinh(_TAILS[:, None] * np.arcsinh(special.ndtri(_LEVELS)) + _SKEWS[:, None])
-    centred = shapes - shapes.mean(1, keepdims=True)
-    best = (centred / np.linalg.norm(centred, axis=1, keepdims=True) @ own).argmax(0)
-    width = np.vecdot(centred[best], own.T) / np.vecdot(centred[best], centred[best])
-    centre = own.mean(0) - width * shapes[best].mean(1)
-    return Warp(indices.astype(np.int32), centre, width, _SKEWS[best], _TAILS[best])
+def _walls(gradients: Gradients, x: np.ndarray) -> np.ndarray:
+    """For each coordinate, the values below and above which the density falls steeply."""
+    centre, sd = np.median(x, 0), spread(x)
+    distances = np.multiply.outer([-1, 1], _DISTANCES)
+    points = centre + np.multiply.outer(distances, np.diag(sd))
+    slopes = gradients(points.reshape(-1, len(sd))).reshape(points.shape).diagonal(0, -2, -1)
+    nearest = np.where(abs(slopes * sd) < _STEEP, np.inf, _DISTANCES[:, None]).min(1)
+    return np.asarray(centre + sd * nearest * [[-1], [1]])

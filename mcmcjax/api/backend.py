@@ -115,8 +115,18 @@ class Backend(Executor):
         still = still._replace(kernel=still.kernel.standing_still())
         part, *others = self._tuning_calls(still, 0, 1)[0]
         self.compiled(blocks.tuning_block, part, *others)
-        pieces = (take(blank, np.arange(c, c + width) % count) for c in range(0, count, width))
-        ends = [blocks.tuning_block(part._replace(states=own), *others)[0].states for own in pieces]
+
+        def piece(first: int) -> Point:
+            own = part._replace(states=take(blank, np.arange(first, first + width) % count))
+            return jax.tree.map(np.asarray, blocks.tuning_block(own, *others)[0].states)
+
+        firsts = range(0, count, width)
+        if len(self._slices.firsts) == 1:
+            ends = list(map(piece, firsts))
+        else:
+            ends = [
+                task.result() for task in [in_thread(functools.partial(piece, c)) for c in firsts]
+            ]
         return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *ends)
 
     def blank_rows(self, chains: Chains) -> Rows:

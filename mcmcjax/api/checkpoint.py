@@ -22,7 +22,7 @@ from mcmcjax.core.arrays import rebuild
 from mcmcjax.core.machine import fetch
 from mcmcjax.core.mixture import Mixture
 from mcmcjax.core.transform import Composed
-from mcmcjax.core.triangular import Affine, Conditional, Effects, Scaled, Warp
+from mcmcjax.core.triangular import Affine, Conditional, Effects, Leading, Scaled, Warp
 from mcmcjax.diagnostics.moments import Moments, Sums
 from mcmcjax.engine.evidence import Tally
 from mcmcjax.engine.landmarks import Landmarks
@@ -30,7 +30,7 @@ from mcmcjax.engine.landmarks import Landmarks
 RECORDS = (
     *(Goal, Length, Problem, Remedies, Status, Sums, Tally),
     *(Landmarks, Mixture, Sketch, Survey),
-    *(Affine, Effects, Scaled, Composed, Conditional, Group, Searches, Warp),
+    *(Affine, Effects, Leading, Scaled, Composed, Conditional, Group, Searches, Warp),
 )
 
 

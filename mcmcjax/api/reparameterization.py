@@ -23,6 +23,7 @@ from mcmcjax.engine.schedule import Schedule
 
 _MOST_MAPS, _MOST_FAILURES = 4, 4
 _LONG_BURN_IN = _LEAST_WARM_UP = 100  # transitions
+_LONG_TRAJECTORY = 50  # evaluations
 _POINTS, _MOST_CHAINS = 512, 64
 
 
@@ -40,13 +41,14 @@ class Searches(NamedTuple):
         may_search = settings.reparameterize and is_open and can_be_mapped(kernel, states)
         return cls(failures=0) if may_search else cls()
 
-    def is_due(self, ended: Schedule, following: Schedule, is_mapped: bool) -> bool:
+    def is_due(self, ended: Schedule, following: Schedule, evaluations_per_step: float) -> bool:
         """Once the chains have burnt in, or cannot. The draws of the first map then train another."""
-        if is_mapped:
+        if self.maps:
             return self.maps == 1 and ended.phase == Phase.TUNE and following.tuned == 2
         if ended.is_burning_in:
             return any(ended.elapsed < _LONG_BURN_IN << k <= following.elapsed for k in range(4))
-        return bool(ended.phase == Phase.TUNE and following.tuned == 1)
+        is_slow = evaluations_per_step > _LONG_TRAJECTORY
+        return bool(ended.phase == Phase.TUNE and (following.tuned == 1 or is_slow))
 
     def allow(self, backend: Backend, limit: float) -> bool:
         spent = backend.evaluations + cost(Layout.of(backend.model.source.position).size)
@@ -62,16 +64,20 @@ class Searches(NamedTuple):
             points = backend.points_at(chains, layout.unravel(x), None)
             return np.where(np.isfinite(points.log_density)[:, None], points.gradient, np.nan)
 
+        draws = without_lost_chains(draws)
         if not is_worth_a_search(draws, fetch(chains.kernel.covariance)):
             return self, None
         rng = np.random.default_rng([*fetch(chains.seed).tolist(), int(fetch(chains.clock))])
         with one_blas_thread():
-            learned = learn(gradients, draws.x.astype(float), self.groups, rng)
+            learned = learn(gradients, draws.x.astype(float), self.groups, backend.model.dtype, rng)
         if learned is None:
             return self._replace(failures=self.failures + 1), None
         groups = listing([_in_words(group, layout.labels()) for group in learned.groups])
         event = f"{'refitted the map' if self.maps else 'learned a map'} that rescales {groups}."
-        return self._replace(maps=self.maps + 1, groups=tuple(learned.groups)), (learned.transform, event)
+        return self._replace(maps=self.maps + 1, groups=tuple(learned.groups)), (
+            learned.transform,
+            event,
+        )
 
 
 def can_be_mapped(kernel: Kernel | None, states: Any) -> bool:
@@ -95,6 +101,12 @@ def some_draws(block: Block) -> Point:
     each = _POINTS // chains
     rows = xp.arange(each) * block.steps // each
     return take(states, (xp.tile(rows, chains), np.repeat(np.arange(chains), each)))
+
+
+def without_lost_chains(draws: Point) -> Point:
+    """A funnel spreads the log density by a few units a coordinate, and these lie further below."""
+    floor = np.quantile(draws.log_density, 0.9) - 20 - 8 * draws.x.shape[1]
+    return take(draws, draws.log_density > floor)
 
 
 def _in_words(group: Group, labels: list[str]) -> str:

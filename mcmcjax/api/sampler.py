@@ -208,7 +208,7 @@ class Sampler:
         is_tuned = is_over if self.settings.warmup else (phase, following.tuned) == (Phase.TUNE, 1)
         if is_tuned and not status.jumps:
             status.fault = find_round_off(backend, ended)
-        is_due = status.searches.is_due(schedule, following, status.transform is not None)
+        is_due = status.searches.is_due(schedule, following, status.evaluations_per_step)
         if is_due and not status.fault and self._starts_over_with_a_map(fetched_window(ended)):
             return None
         if is_over and not status.fault:

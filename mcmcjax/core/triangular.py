@@ -106,6 +106,23 @@ class Affine(Transform):
         return (x - self.origin) @ self.inverse_matrix.T
 
 
+class Leading(Transform):
+    """A transform of the first coordinates."""
+
+    transform: Transform
+    indices: Array
+
+    def push(self, z: Array) -> tuple[Array, Scalar]:
+        x, log_jacobian = self.transform.push(z[..., : len(self.indices)])
+        return self._with(z, x), log_jacobian
+
+    def inverse(self, x: Array) -> Array:
+        return self._with(x, self.transform.inverse(x[..., : len(self.indices)]))
+
+    def _with(self, vectors: Array, first: Array) -> Array:
+        return namespace(vectors, first).concatenate([first, vectors[..., len(self.indices) :]], -1)
+
+
 class Warp(Transform):
     """x = centre + width·sinh(tail·asinh(z) + skew) in some coordinates (Jones and Pewsey, 2009)."""
 

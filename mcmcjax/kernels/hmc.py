@@ -91,6 +91,12 @@ class HMC(EuclideanKernel):
         count = jnp.clip(count, 1, self.static_steps or self.max_steps).astype(jnp.int32)
         return self.replace(num_steps=count, trajectory_length=None, static_steps=self.static_steps)
 
+    def standing_still(self) -> Self:
+        still, length = super().standing_still(), self.trajectory_length
+        return (
+            still if length is None else still.with_arrays(trajectory_length=np.zeros_like(length))
+        )
+
     def static_evaluations(self) -> int | None:
         steps = self.static_steps or self.num_steps
         return steps * INTEGRATORS[self.order][1] if isinstance(steps, int) else None

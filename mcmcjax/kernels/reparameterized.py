@@ -10,7 +10,7 @@ from mcmcjax.adaptation import adapter_for
 from mcmcjax.adaptation.adapter import Adapter, Inner
 from mcmcjax.core.arrays import Array, PyTree, cast_floats, like
 from mcmcjax.core.euclidean import EuclideanKernel, MappedPoint
-from mcmcjax.core.kernel import Kernel
+from mcmcjax.core.kernel import Fault, Kernel
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.noise import Noise, seed_of
 from mcmcjax.core.target import LogDensity
@@ -81,6 +81,9 @@ class Reparameterized(Kernel):
         inner, info = self.kernel.step_with_noise(
             noise, Transformed(target, transform), state.inner
         )
+        # The map can throw a runaway trajectory so far that the model's arithmetic overflows.
+        is_infinite = info.fault == int(Fault.INFINITE_DENSITY)
+        info = info._replace(fault=jnp.where(is_infinite, np.int8(Fault.ENERGY_ERROR), info.fault))
         return like(_state(transform, inner), state), info
 
 

@@ -1,0 +1,34 @@
+"""The warp that makes the marginal of each scale nearly normal."""
+
+import numpy as np
+from scipy import special
+
+from mcmcjax.core.triangular import Warp
+
+_LEVELS = np.array([0.02, 0.05, 0.12, 0.25, 0.5, 0.75, 0.88, 0.95, 0.98])
+_SKEWS, _TAILS = map(np.ravel, np.meshgrid(np.linspace(-0.6, 0.6, 13), np.linspace(0.6, 1.5, 10)))
+_FARTHEST = 4.5  # about the largest z that a trajectory reaches
+
+
+def fit_warp(values: np.ndarray, indices: np.ndarray, walls: np.ndarray | None = None) -> Warp:
+    """For each column of values, the warp of a normal whose quantiles are nearest to its own.
+
+    `walls` are the values below and above which the density falls too steeply for a trajectory.
+    """
+    own = np.quantile(values, _LEVELS, axis=0)
+    z = np.array([-_FARTHEST, _FARTHEST, *special.ndtri(_LEVELS)])
+    ends, shapes = np.split(np.sinh(_TAILS[:, None] * np.arcsinh(z) + _SKEWS[:, None]), [2], 1)
+    centred = shapes - (means := shapes.mean(1, keepdims=True))
+    widths = centred @ own / np.vecdot(centred, centred)[:, None]
+    centres = own.mean(0) - widths * means
+    misfit = 1 - widths**2 * centred.var(1)[:, None] / own.var(0)
+    if walls is not None:
+        low, high = centres + widths * ends.T[..., None]
+        misfit = (
+            misfit + (np.maximum(walls[0] - low, high - walls[1]).clip(0) / own.std(0)) ** 2 / 3
+        )
+    best = misfit.argmin(0)
+    chosen = best, np.arange(len(best))
+    return Warp(
+        indices.astype(np.int32), centres[chosen], widths[chosen], _SKEWS[best], _TAILS[best]
+    )
