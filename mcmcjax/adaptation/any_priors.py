@@ -29,12 +29,11 @@ def fit(
         bases = draws.x[order[(len(order) * _BASE_QUANTILES).astype(int)]]
         found = groups_by_curvature(gradients, bases, np.fmin(1 / steepness, sd), sd)
         groups = sorted(groups + found, key=lambda group: group.offset is None)
-    if not (groups := merged(groups)):
-        return None
-    # The draws may have missed a neck, so the map is corrected where it predicts one.
-    points = _extrapolated(gradients, _best_forms(groups, draws, sd), draws, draws, rng)
-    forms = [f for f in _best_forms(groups, points, sd) if _wins(f, points, len(draws.x), sd)]
-    if not forms:
+    forms, points = _best_forms(merged(groups), draws, sd), draws
+    if forms and len(sd) <= DENSE_LIMIT:
+        points = _extrapolated(gradients, forms, draws, draws, rng)
+        forms = _best_forms(merged(groups), points, sd)
+    if not (forms := [form for form in forms if _wins(form, points, len(draws.x), sd)]):
         return None
     points = _extrapolated(gradients, forms, points, draws, rng)
     return Composed(tuple(form.fitted(points) for form in forms)), [form.group for form in forms]
@@ -77,7 +76,9 @@ def _wins(form: Form, points: Points, draws: int, sd: np.ndarray) -> bool:
     """Whether the layer makes the scales clearly less stiff than a linear map does."""
     group, held_out = form.group, take(points, np.flatnonzero(points.is_held_out[:draws]))
     trained, own = (take(points, np.flatnonzero(~points.is_held_out[:n])) for n in (None, draws))
-    hubs = {hub for _, hub in form.terms} | ({group.scale} if group.offset is None else set())
+    hubs = {hub for _, hub in form.terms} | {
+        int(s) for s in group.scales(group.members)[: group.offset is None, 0]
+    }
     linear = Form(
         group._replace(exponents=(0.0,) * len(group.exponents)), tuple((0, hub) for hub in hubs)
     )
@@ -111,7 +112,10 @@ def _misfit(layer: Conditional, group: Group, tested: Points) -> float:
 def _extrapolated(
     gradients: Gradients, forms: list[Form], points: Points, draws: Points, rng: np.random.Generator
 ) -> Points:
-    """The draws, and where a map fitted to `points` puts some of them at other scales."""
+    """The draws, and where a map fitted to `points` puts some of them at other scales.
+
+    The draws may have missed a neck, so this corrects the map where it predicts one.
+    """
     layers = Composed(tuple(form.fitted(points) for form in forms))
     z = layers.inverse(draws.x)
     reach = np.zeros(z.shape[1])
@@ -119,6 +123,6 @@ def _extrapolated(
         scales = form.group.scales(form.group.members)
         reach[scales] = _REACH * z[:, scales].std(0)
     some = rng.integers(len(z), size=_EXTRAPOLATED)
-    x = layers.forward(z[some] + reach * rng.standard_normal(z[some].shape))
+    x = np.asarray(layers.forward(z[some] + reach * rng.standard_normal(z[some].shape)))
     far = Points.at(gradients, x, draws.is_held_out[some])
     return Points(*map(np.concatenate, zip(draws, far, strict=True)))

@@ -1,4 +1,4 @@
-"""Groups with a heavy-tailed prior or with a scale for each member, from the density's third derivatives.
+"""Groups with a heavy-tailed prior, or a scale for each member, from third derivatives.
 
 A second difference of the gradient along coordinate i gives ∂Hᵢᵢ/∂xⱼ for every j at once. So 2d
 gradients show what each curvature depends on, whether or not the chains have mixed.

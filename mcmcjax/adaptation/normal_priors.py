@@ -39,14 +39,14 @@ class _Frame(NamedTuple):
     def of(cls, gradients: Gradients, candidates: list[Scale], x: np.ndarray) -> Self:
         layers = (
             Scaled(
-                np.int32([scale]),
+                np.array([scale], np.int32),
                 exponent * np.isin(np.arange(x.shape[1]), scaled),
                 x[:, scale].mean(keepdims=True),
             )
             for scale, exponent, scaled, is_centred in candidates
             if not is_centred
         )
-        centred = (centring := Composed(tuple(layers))).inverse(x)
+        centred = np.asarray((centring := Composed(tuple(layers))).inverse(x))
         return cls(gradients, centring, centred.mean(0), centred.std(0))
 
     def standardised(self, x: np.ndarray) -> np.ndarray:
@@ -172,7 +172,8 @@ def _layers(
     origin = basis @ offset + rest @ (rest.T @ pull)
     precision, pull = basis.T @ data @ basis, basis.T @ (pull - data @ origin)
 
-    steps, end = [], len(offset)
+    steps: list[tuple[np.ndarray, ...]] = []
+    end = len(offset)
     for prior in reversed(priors):
         start = end - len(prior.offset)
         values, rotation = np.linalg.eigh(precision[start:end, start:end])

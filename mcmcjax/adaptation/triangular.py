@@ -16,15 +16,16 @@ from mcmcjax.adaptation.training import (
     spread,
     stiffness,
 )
+from mcmcjax.core.arrays import Array
 from mcmcjax.core.preconditioner import Preconditioner
 from mcmcjax.core.transform import Composed, Transform
 from mcmcjax.core.triangular import Leading
 
 MOST_COORDINATES = 20_000  # the regressions hold thousands of numbers for each
 _LEAST_MISFIT, _LEAST_POINTS, _NESTED_STIFFNESS = 0.8, 64, 1.8
-# A wall is the first of these distances, in sd, at which a scale's gradient times its sd is so large.
+_FEW = {False: 2, True: 16}  # members, by whether the model is large
+# A wall is the first of these distances, in sd, at which the gradient times the sd is this steep.
 _DISTANCES, _STEEP = np.array([2.5, 3, 3.5, 4, 5, 6, 8]), 15
-DEBUG = __import__("os").environ.get("D")
 
 
 class Learned(NamedTuple):
@@ -32,7 +33,7 @@ class Learned(NamedTuple):
     groups: list[Group]
 
 
-def may_have_scales(x: np.ndarray, gradient: np.ndarray, covariance: Preconditioner) -> bool:
+def may_have_scales(x: Array, gradient: Array, covariance: Preconditioner) -> bool:
     """Whether some whitened direction is as far from normal as a funnel would make it."""
     misfit = covariance.inverse(x - x.mean(0)) + covariance.pull(gradient)
     return bool(misfit.var(0).max() > _LEAST_MISFIT)
@@ -45,22 +46,29 @@ def cost(dimension: int) -> int:
 
 def learn(
     gradients: Gradients,
-    x: np.ndarray,
+    x: Array,
     known: Sequence[Group],
-    dtype: np.dtype,
+    is_needed: bool,
     rng: np.random.Generator,
 ) -> Learned | None:
-    """The map for draws in order of their chains, if one helps. `known` are an earlier one's groups.
+    """The map for draws in order of their chains, if one helps. `known` are a former one's groups.
 
-    The gradients are computed in `dtype`.
+    If it `is_needed`, as after divergences, a map for normal priors must only do no harm: draws
+    that missed a neck cannot show its gain.
     """
+    dtype, x = x.dtype, np.asarray(x, float)
+    is_large = x.shape[1] > DENSE_LIMIT
+    x = x[:: 1 + is_large]
     draws = Points.at(gradients, x, np.arange(len(x)) >= len(x) // 2)
     if len(draws.x) < _LEAST_POINTS or not spread(draws.x).all():
         return None
     with contextlib.suppress(np.linalg.LinAlgError):
         scales = find_scales(gradients, draws)
-        learned = _for_normal_priors(gradients, draws, scales, known, dtype, rng)
-        groups = [*(scale.group() for scale in scales if len(scale.members) > 2), *known]
+        learned = _for_normal_priors(gradients, draws, scales, is_needed, dtype, rng)
+        groups = [
+            *(scale.group() for scale in scales if len(scale.members) > _FEW[is_large]),
+            *known,
+        ]
         if not learned and (found := any_priors.fit(gradients, draws, groups, rng)):
             learned = _with_warp(*found, draws)
         if (
@@ -75,7 +83,7 @@ def learn(
 
 def _with_warp(layers: Composed, groups: list[Group], draws: Points) -> Learned:
     scales = np.unique(np.concatenate([group.scales(group.members).ravel() for group in groups]))
-    warp = fit_warp(layers.inverse(draws.x)[:, scales], scales)
+    warp = fit_warp(np.asarray(layers.inverse(draws.x))[:, scales], scales)
     return Learned(Composed((warp, *layers.layers)), groups)
 
 
@@ -83,7 +91,7 @@ def _for_normal_priors(
     gradients: Gradients,
     draws: Points,
     candidates: list[Scale],
-    known: Sequence[Group],
+    is_needed: bool,
     dtype: np.dtype,
     rng: np.random.Generator,
 ) -> Learned | None:
@@ -91,14 +99,11 @@ def _for_normal_priors(
         return None
     if not (found := normal_priors.fit(gradients, draws, candidates, dtype)):
         return None
-    (layers, groups), z = found, found[0].inverse(draws.x)
+    (layers, groups), z = found, np.asarray(found[0].inverse(draws.x))
     count, indices = len(groups), np.arange(len(groups), dtype=np.int32)
     linear, forces = _forces(layers, z, draws.gradient, count)
     before, after = (stiffness(each * spread(z[:, :count])) for each in (linear, forces))
-    if DEBUG:
-        print("normal", [(len(g.members), *g[1:]) for g in groups], before, after)
-    is_refit = bool(known) and {g.scale for g in groups} >= {g.scale for g in known}
-    if not (is_relief(before, after) or (is_refit and is_relief(2 * before.max(), after.max()))):
+    if not (is_relief(before, after) or (is_needed and is_relief(2 * before.max(), after.max()))):
         return None
 
     def of_scales(t: np.ndarray) -> np.ndarray:

@@ -71,8 +71,10 @@ class Backend(Executor):
             parts.append(self.get(take, states, np.arange(min(size, count - first))))
         return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
-    def points_at(self, chains: Chains, positions: PyTree, transform: Transform | None) -> Point:
-        """The states of the run's first kernel at a few positions, which are z under a transform."""
+    def points_at(
+        self, chains: Chains, positions: PyTree, transform: Transform | None = None
+    ) -> Point:
+        """The states of the run's first kernel at a few positions, or at the z of a transform."""
         kernel, layout = self.first_kernel, Layout.of(positions, batch_axes=1)
         if transform:
             kernel = cast_floats(Reparameterized(kernel, transform), self.model.dtype)

@@ -7,22 +7,36 @@ import jax
 import numpy as np
 
 from mcmcjax.api.pure_model import check_model, traced
+from mcmcjax.api.reparameterization import Searches, some_draws
 from mcmcjax.core import precision
 from mcmcjax.core.arguments import whole_number
-from mcmcjax.core.arrays import Array, PyTree, is_continuous, is_traced
+from mcmcjax.core.arrays import (
+    Array,
+    PyTree,
+    cast_floats,
+    count_chains,
+    is_continuous,
+    is_traced,
+    take,
+)
 from mcmcjax.core.data import as_array, is_number_list
 from mcmcjax.core.euclidean import completed
 from mcmcjax.core.kernel import Kernel, check_kernel
-from mcmcjax.core.machine import chosen_devices
+from mcmcjax.core.machine import chosen_devices, fetch
 from mcmcjax.core.module import with_static_functions
 from mcmcjax.core.noise import Noise, seed_of
 from mcmcjax.core.target import LogDensity, Target
 from mcmcjax.engine import loops
 from mcmcjax.engine.chains import Chains, initial_states
 from mcmcjax.engine.compiling import is_nested
+from mcmcjax.engine.evidence import Block
 from mcmcjax.engine.schedule import Schedule
 from mcmcjax.engine.sharding import AXIS, Sharding
 from mcmcjax.kernels.automatic import automatic_kernel, declared
+from mcmcjax.kernels.reparameterized import Reparameterized
+from mcmcjax.tracing.target import TracedTarget
+
+_POINTS_AT_ONCE = 32
 
 
 def warmup(
@@ -33,6 +47,7 @@ def warmup(
     steps: int | None,
     *,
     devices: Any = None,
+    reparameterize: bool = True,
 ) -> tuple[Any, Any]:
     """Tune a kernel, pooling all chains. Returns it and their states.
 
@@ -42,6 +57,8 @@ def warmup(
         steps: the transitions to make, or None for as many as it takes. With 0 the kernel comes
             back as it is, with the states at `starts`.
         devices: some of `jax.devices()`, or how many of them, to share the chains.
+        reparameterize: whether it may learn a nonlinear map, and then warm up again with that. It
+            cannot under the caller's `jit` or `vmap`, since the map's form depends on values.
     """
     starts = jax.tree.map(as_array, with_static_functions(starts), is_leaf=is_number_list)
     leading = {leaf.shape[:1] for leaf in jax.tree.leaves(starts)}
@@ -49,6 +66,7 @@ def warmup(
         shapes = jax.tree.map(np.shape, starts)
         raise ValueError(f"starts must share a leading axis of chains, got shapes {shapes}.")
     steps = None if steps is None else whole_number("steps", steps, minimum=0)
+    named = kernel
     if is_automatic := kernel is None:
         starts = declared(Target.of(target), starts)
         kernel = automatic_kernel(starts)
@@ -63,11 +81,43 @@ def warmup(
         if steps == 0:
             states = initial_states(*given)
         else:
-            chains = loops.warm_up(*given, Schedule.of(steps))
+            chains, window = loops.warm_up(*given, Schedule.of(steps))
+            if reparameterize and not is_traced(chains):
+                searches = Searches.of(named, chains.states, steps)
+                chains = _with_a_map(searches, *given[:2], chains, window, steps)
             kernel, states = chains.kernel, chains.states
         check_model(target, density, states.position)
     # The tuned kernel then has static loops on an accelerator, even as an argument of a `jit`.
     return kernel.with_static_loops() if is_automatic else kernel, states
+
+
+def _with_a_map(
+    searches: Searches,
+    first: Chains,
+    density: TracedTarget,
+    chains: Chains,
+    window: Block,
+    steps: int | None,
+) -> Chains:
+    """The tuned chains after up to two more warm-ups, each with a map from the last one's draws."""
+    dtype, size = jax.tree.leaves(chains.states)[0].dtype, _POINTS_AT_ONCE
+
+    def evaluate(positions: PyTree) -> Any:
+        count, plain = count_chains(positions), first._replace(sharding=Sharding())
+        batches = (take(positions, np.arange(c, c + size) % count) for c in range(0, count, size))
+        parts = [
+            initial_states(plain, fetch(density), cast_floats(each, dtype)) for each in batches
+        ]
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *parts)
+
+    while searches.maps < 2 and searches.allow(chains.dimension):
+        searches, transform = searches.after(evaluate, chains, some_draws(fetch(window)))
+        if transform is None:
+            break
+        kernel = cast_floats(Reparameterized(first.kernel, transform), dtype)
+        fresh = first._replace(kernel=kernel, clock=chains.clock).placed()
+        chains, window = loops.warm_up(fresh, density, chains.states.position, Schedule.of(steps))
+    return chains
 
 
 def run(

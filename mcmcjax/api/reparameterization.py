@@ -1,5 +1,7 @@
 """When a run looks for the scales of a hierarchical model, and what it says of them."""
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -7,11 +9,9 @@ import numpy as np
 from mcmcjax.adaptation.scales import Group
 from mcmcjax.adaptation.triangular import MOST_COORDINATES, cost, learn, may_have_scales
 from mcmcjax.adaptation.window import Phase
-from mcmcjax.api.backend import Backend
 from mcmcjax.api.describe import listing
-from mcmcjax.api.settings import Settings
-from mcmcjax.core.arrays import cast_floats, evenly_spaced, namespace, take
-from mcmcjax.core.euclidean import EuclideanKernel, MappedPoint, Point
+from mcmcjax.core.arrays import PyTree, cast_floats, evenly_spaced, namespace, take
+from mcmcjax.core.euclidean import EuclideanKernel, Point
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.machine import fetch, one_blas_thread
@@ -35,63 +35,72 @@ class Searches(NamedTuple):
     groups: tuple[Group, ...] = ()  # of the latest map
 
     @classmethod
-    def of(cls, kernel: Kernel | None, states: Any, settings: Settings) -> Self:
+    def of(cls, kernel: Kernel | None, states: Any, warmup: int | None) -> Self:
         """A named kernel gets no map if its covariance or the length of its warm-up is given."""
-        is_open = settings.warmup is None or (kernel is None and settings.warmup >= _LEAST_WARM_UP)
-        may_search = settings.reparameterize and is_open and can_be_mapped(kernel, states)
-        return cls(failures=0) if may_search else cls()
+        if kernel is None:
+            is_open = warmup is None or warmup >= _LEAST_WARM_UP
+        else:
+            is_open = (
+                warmup is None
+                and isinstance(kernel, EuclideanKernel)
+                and not isinstance(kernel.covariance, Preconditioner)
+            )
+        has_gradient = isinstance(states, Point) and states.gradient is not None
+        return (
+            cls(failures=0)
+            if is_open and has_gradient and 1 < states.x.shape[-1] <= MOST_COORDINATES
+            else cls()
+        )
 
     def is_due(self, ended: Schedule, following: Schedule, evaluations_per_step: float) -> bool:
-        """Once the chains have burnt in, or cannot. The draws of the first map then train another."""
+        """Once the chains have burnt in, or cannot. The first map's draws then train another."""
         if self.maps:
-            return self.maps == 1 and ended.phase == Phase.TUNE and following.tuned == 2
+            return bool(self.maps == 1 and ended.phase == Phase.TUNE and following.tuned == 2)
         if ended.is_burning_in:
             return any(ended.elapsed < _LONG_BURN_IN << k <= following.elapsed for k in range(4))
         is_slow = evaluations_per_step > _LONG_TRAJECTORY
         return bool(ended.phase == Phase.TUNE and (following.tuned == 1 or is_slow))
 
-    def allow(self, backend: Backend, limit: float) -> bool:
-        spent = backend.evaluations + cost(Layout.of(backend.model.source.position).size)
-        return self.maps < _MOST_MAPS and self.failures < _MOST_FAILURES and 2 * spent < limit
+    def allow(self, dimension: int, spent: int = 0, limit: float = math.inf) -> bool:
+        is_affordable = 2 * (spent + cost(dimension)) < limit
+        return self.maps < _MOST_MAPS and self.failures < _MOST_FAILURES and is_affordable
 
     def after(
-        self, backend: Backend, chains: Chains, block: Block
-    ) -> tuple[Self, tuple[Composed, str] | None]:
-        """Search in a block's draws. Also gives the map, if any, and that event in words."""
-        draws, layout = backend.get(some_draws, block), chains.states.layout
+        self,
+        evaluate: Callable[[PyTree], Point],
+        chains: Chains,
+        draws: Point,
+        in_trouble: bool = False,
+    ) -> tuple[Self, Composed | None]:
+        """Search in `some_draws`. `evaluate` gives the states of a plain kernel at positions."""
 
         def gradients(x: np.ndarray) -> np.ndarray:
-            points = backend.points_at(chains, layout.unravel(x), None)
-            return np.where(np.isfinite(points.log_density)[:, None], points.gradient, np.nan)
+            points = evaluate(draws.layout.unravel(x))
+            return np.where(
+                np.isfinite(points.log_density)[:, None], points.gradient, np.nan
+            ).astype(float)
 
-        draws = without_lost_chains(draws)
-        if not is_worth_a_search(draws, fetch(chains.kernel.covariance)):
+        draws = _without_lost_chains(draws)
+        if not (in_trouble or _is_worth_a_search(draws, chains.kernel)):
             return self, None
         rng = np.random.default_rng([*fetch(chains.seed).tolist(), int(fetch(chains.clock))])
-        with one_blas_thread():
-            learned = learn(gradients, draws.x.astype(float), self.groups, backend.model.dtype, rng)
+        with one_blas_thread(), np.errstate(all="ignore"):
+            learned = learn(gradients, draws.x, self.groups, in_trouble or self.maps > 0, rng)
         if learned is None:
             return self._replace(failures=self.failures + 1), None
-        groups = listing([_in_words(group, layout.labels()) for group in learned.groups])
-        event = f"{'refitted the map' if self.maps else 'learned a map'} that rescales {groups}."
-        return self._replace(maps=self.maps + 1, groups=tuple(learned.groups)), (
-            learned.transform,
-            event,
-        )
+        return self._replace(maps=self.maps + 1, groups=tuple(learned.groups)), learned.transform
+
+    def event(self, position: PyTree) -> str:
+        """What the latest map does, in words."""
+        labels = Layout.of(position).labels()
+        groups = listing([_in_words(group, labels) for group in self.groups])
+        return f"{'learned a' if self.maps == 1 else 'refitted the'} map that rescales {groups}."
 
 
-def can_be_mapped(kernel: Kernel | None, states: Any) -> bool:
-    is_open = kernel is None or (
-        isinstance(kernel, EuclideanKernel) and not isinstance(kernel.covariance, Preconditioner)
-    )
-    has_gradient = isinstance(states, Point) and states.gradient is not None
-    return is_open and has_gradient and 1 < states.x.shape[-1] <= MOST_COORDINATES
-
-
-def is_worth_a_search(draws: Point, covariance: Preconditioner) -> bool:
-    if isinstance(draws, MappedPoint) or draws.gradient is None:
+def _is_worth_a_search(draws: Point, kernel: Any) -> bool:
+    if draws.gradient is None:
         return True
-    return may_have_scales(*cast_floats((draws.x, draws.gradient, covariance), float))
+    return may_have_scales(*cast_floats((draws.x, draws.gradient, fetch(kernel.covariance)), float))
 
 
 def some_draws(block: Block) -> Point:
@@ -103,7 +112,7 @@ def some_draws(block: Block) -> Point:
     return take(states, (xp.tile(rows, chains), np.repeat(np.arange(chains), each)))
 
 
-def without_lost_chains(draws: Point) -> Point:
+def _without_lost_chains(draws: Point) -> Point:
     """A funnel spreads the log density by a few units a coordinate, and these lie further below."""
     floor = np.quantile(draws.log_density, 0.9) - 20 - 8 * draws.x.shape[1]
     return take(draws, draws.log_density > floor)

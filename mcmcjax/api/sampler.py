@@ -25,7 +25,7 @@ from mcmcjax.api.model import Model
 from mcmcjax.api.progress import Step
 from mcmcjax.api.record import Record
 from mcmcjax.api.remedies import Remedies
-from mcmcjax.api.reparameterization import Searches
+from mcmcjax.api.reparameterization import Searches, some_draws
 from mcmcjax.api.settings import Length, Settings, default_budget
 from mcmcjax.api.starts import Starts
 from mcmcjax.api.status import Status
@@ -87,8 +87,9 @@ class Sampler:
         self.status = Status(Goal.of(settings.length, self.record, settings.thin), remedies)
         if settings.warmup != 0:
             init = self._position if starts.disperse else None
-            self.status.searches = Searches.of(model.source.kernel, states, settings)
             self.status.survey = Survey.start(self.backend, self.run.chains, init)
+        if settings.reparameterize:
+            self.status.searches = Searches.of(model.source.kernel, states, settings.warmup)
         (self.start_sampling if settings.warmup == 0 else self.start_warm_up)()
 
     def steps(self) -> Iterator[Step]:
@@ -297,17 +298,25 @@ class Sampler:
     def _starts_over_with_a_map(self, block: Block) -> bool:
         """Look for the scales of a hierarchical model. If there are any, learn a map for them."""
         status, backend = self.status, self.backend
-        if status.survey.sketch or not status.searches.allow(backend, status.limit):
+        chains = self.run.chains
+        if status.survey.sketch or not status.searches.allow(
+            chains.dimension, backend.evaluations, status.limit
+        ):
             return False
-        status.searches, found = status.searches.after(backend, self.run.chains, block)
-        if found:
-            status.transform, event = found
-            status.survey, status.is_halving = status.survey.through(status.transform), False
+        status.searches, transform = status.searches.after(
+            functools.partial(backend.points_at, chains),
+            chains,
+            backend.get(some_draws, block),
+            status.stage == "sampling",
+        )
+        if transform:
+            status.transform, status.is_halving = transform, False
+            status.survey = status.survey.through(transform)
             status.remedies = Remedies.of(self.model.source.kernel, self._position, self.settings)
-            status.note(event)
+            status.note(status.searches.event(self._position))
             self.change_kernel()
             self.start_warm_up()
-        return bool(found)
+        return bool(transform)
 
     def _jumps_after_survey(self, block: Block, depth: int, can_start_over: bool) -> bool:
         """Hold a block against the record. If that finds a new region, start over with jumps."""

@@ -15,8 +15,8 @@ from mcmcjax.kernels.reparameterized import Reparameterized
 class Tuning:
     """The course of the warm-up, with one entry for each window, pooled over chains.
 
-    `events` says, in words, where chains were moved, what was learned of the model's scales, and where
-    the kernel was changed.
+    `events` says, in words, where chains were moved, what map was learned, and where the kernel
+    was changed.
     """
 
     phase: np.ndarray

@@ -75,7 +75,7 @@ class Effects(Transform):
 
 
 class Scaled(Transform):
-    """x = z·exp(exponents·(z[scale] − centre)), which turns centred effects into non-centred ones."""
+    """x = z·exp(exponents·(z[scale] − centre)), from centred effects to non-centred ones."""
 
     scale: Array
     exponents: Array  # zero outside the group
@@ -124,7 +124,7 @@ class Leading(Transform):
 
 
 class Warp(Transform):
-    """x = centre + width·sinh(tail·asinh(z) + skew) in some coordinates (Jones and Pewsey, 2009)."""
+    """x = centre + width·sinh(tail·asinh(z) + skew) at some indices (Jones and Pewsey, 2009)."""
 
     indices: Array
     centre: Array

@@ -23,7 +23,8 @@ from mcmcjax.engine.blocks import (
 from mcmcjax.engine.burn_in import move_chains
 from mcmcjax.engine.chains import Chains, evaluator, initial_states
 from mcmcjax.engine.compiling import compiled
-from mcmcjax.engine.run import Run, advance, end_window, start_warm_up, with_adapter
+from mcmcjax.engine.evidence import Block
+from mcmcjax.engine.run import Run, advance, end_window, start_warm_up, window_block, with_adapter
 from mcmcjax.engine.schedule import Schedule
 from mcmcjax.tracing.program import Program
 from mcmcjax.tracing.target import TracedTarget
@@ -33,8 +34,10 @@ _ACCELERATOR_ROWS, _VALUES_PER_BLOCK = 256, 1 << 24
 
 
 @compiled()
-def warm_up(chains: Chains, target: TracedTarget, starts: PyTree, schedule: Schedule) -> Chains:
-    """The chains after a warm-up. One whose start is unusable takes that of another."""
+def warm_up(
+    chains: Chains, target: TracedTarget, starts: PyTree, schedule: Schedule
+) -> tuple[Chains, Block]:
+    """The chains after a warm-up, and its last window. An unusable start is replaced by another."""
     states = initial_states(chains, target, starts)
     chains = chains._replace(states=states)
     is_usable = jnp.broadcast_to(fault_of(states) == int(Fault.NONE), chains.size)
@@ -50,18 +53,18 @@ def warm_up(chains: Chains, target: TracedTarget, starts: PyTree, schedule: Sche
         run, rows = loop
         return advance(run, target, rows, jnp.minimum(left(run), size).astype(np.uint32))
 
-    def one_window(loop: tuple[Run, Rows]) -> tuple[Run, Rows]:
-        run, rows = lax.while_loop(lambda loop: left(loop[0]) > 0, one_block, loop)
-        return like(end_window(run, evaluator(run.chains, target))[0], run), rows
+    def one_window(loop: tuple[Run, Rows, Array]) -> tuple[Run, Rows, Array]:
+        run, rows = lax.while_loop(lambda loop: left(loop[0]) > 0, one_block, loop[:2])
+        following = like(end_window(run, evaluator(run.chains, target))[0], run)
+        return following, rows, window_block(run).steps
 
     def is_under_way(loop: Any) -> Array:
         return loop[0].warm_up.schedule.phase < int(Phase.SAMPLE)
 
     rows = jax.tree.map(lambda v: jnp.zeros((size, *v.shape[1:]), v.dtype), blank)
-    run, _ = lax.while_loop(
-        is_under_way, one_window, (start_warm_up(Run(chains), schedule, blank), rows)
-    )
-    return run.chains.placed()
+    first: Any = start_warm_up(Run(chains), schedule, blank), rows, np.int32(0)
+    run, _, steps = lax.while_loop(is_under_way, one_window, first)
+    return run.chains.placed(), window_block(run)._replace(steps=steps)
 
 
 @compiled(static_argnames=("draws", "thin", "on_accelerator"))

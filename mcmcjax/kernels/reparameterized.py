@@ -66,7 +66,7 @@ class Reparameterized(Kernel):
         x = np.asarray(layout.ravel(positions))
         z = self.transform.inverse(x).astype(x.dtype)
         inner = self.kernel.unevaluated(target, layout.unravel(z))
-        return inner and MappedPoint(x, inner.log_density, None, layout, inner)
+        return None if inner is None else MappedPoint(x, inner.log_density, None, layout, inner)
 
     def standing_still(self) -> Self:
         return self.with_arrays(kernel=self.kernel.standing_still())

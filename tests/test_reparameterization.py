@@ -1,0 +1,155 @@
+"""The learned map: hierarchical models as written are right, down to their scales' lower tails."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from conftest import assert_mean, assert_normal, assert_same, standard_normal
+from jax.scipy.stats import norm
+from jax.scipy.stats import t as student
+from scipy import stats
+
+import mcmcjax as mj
+from mcmcjax.adaptation.triangular import learn
+from mcmcjax.kernels.reparameterized import Reparameterized
+
+POSITIVE = {"s": mj.constraints.positive}
+LOG_SCALES = np.linspace(-14, 3, 3000)
+
+
+def funnel(x):
+    return norm.logpdf(x[0], 0, 3) + norm.logpdf(x[1:], 0, jnp.exp(x[0] / 2)).sum()
+
+
+def gradients(fit):
+    return fit.cost.warmup_gradients + fit.cost.sampling_gradients
+
+
+def assert_scale(draws, y, covariance):
+    """The scale has a half-normal prior, and y is normal with a covariance that it sets."""
+    scales = np.exp(LOG_SCALES)
+    log_density = [stats.multivariate_normal.logpdf(y, cov=covariance(s)) for s in scales]
+    log_density = log_density - scales**2 / 2 + LOG_SCALES
+    cdf = np.cumsum(np.exp(log_density - log_density.max()))
+    for level in 0.01, 0.05, 0.5, 0.95:
+        assert_mean(draws < np.interp(level, cdf / cdf[-1], scales), level)
+
+
+def centred(p, data):
+    effects = norm.logpdf(p["theta"], p["mu"], p["s"]).sum()
+    return effects + one_way(p, p["theta"], data)
+
+
+def non_centred(p, data):
+    return norm.logpdf(p["theta"]).sum() + one_way(p, p["mu"] + p["s"] * p["theta"], data)
+
+
+def one_way(p, theta, data):
+    prior = norm.logpdf(p["s"]) + norm.logpdf(p["mu"], 0, 5)
+    return prior + norm.logpdf(data["y"], theta, data["error"]).sum()
+
+
+@pytest.mark.parametrize(("form", "error"), [(centred, 3.0), (centred, 1.0), (non_centred, 0.1)])
+def test_groups_that_the_data_inform_unequally(form, error):
+    rng = np.random.default_rng(0)
+    errors = error * np.exp(rng.normal(size=20))
+    data = {"y": rng.normal(2, np.hypot(0.5, errors)), "error": errors}
+    init = {"mu": 0, "s": 1, "theta": np.zeros(20)}
+    fit = mj.sample(form, init, data=data, constraints=POSITIVE, ess=5000, seed=1)
+    assert_scale(fit.draws["s"], data["y"], lambda s: np.diag(s**2 + errors**2) + 25)
+    assert "entries of" in (events := " ".join(fit.tuning.events)) and "theta by s" in events
+    assert gradients(fit) < 150_000
+    last = jax.tree.map(lambda v: v[0, -1], fit.draws)
+    assert fit.stats["lp"][0, -1] == pytest.approx(
+        float(form(last, data)) + np.log(last["s"]), 1e-4
+    )
+
+
+def test_a_random_walk_in_its_centred_form():
+    def log_density(p, y):
+        steps = norm.logpdf(p["x"][0], 0, 2) + norm.logpdf(jnp.diff(p["x"]), 0, p["s"]).sum()
+        return norm.logpdf(p["s"]) + steps + norm.logpdf(y, p["x"]).sum()
+
+    y, times = np.random.default_rng(0).normal(size=30), np.arange(30)
+    fit = mj.sample(log_density, {"s": 1, "x": 0 * y}, data=y, constraints=POSITIVE, seed=1)
+    walk = np.minimum.outer(times, times)
+    assert_scale(fit.draws["s"], y, lambda s: 4 + s**2 * walk + np.eye(30))
+    assert gradients(fit) < 150_000
+
+
+def test_a_scale_for_each_coordinate_under_a_shared_one():
+    def log_density(x):
+        shared, own, effects = x[0], x[1:9], x[9:]
+        scales = norm.logpdf(shared) + norm.logpdf(own, 0, 1.5).sum()
+        return scales + norm.logpdf(effects, 0, jnp.exp(shared + own)).sum()
+
+    fit = mj.sample(log_density, np.zeros(17), seed=1)
+    assert_normal(fit.draws[..., :9], 0, [1, *[1.5] * 8])
+    assert gradients(fit) < 150_000
+
+
+def test_effects_with_heavy_tails():
+    def log_density(x):
+        effects = student.logpdf(x[2:], 5, x[1], jnp.exp(x[0])).sum()
+        return norm.logpdf(x[0], 0, 1.5) + norm.logpdf(x[1]) + effects
+
+    fit = mj.sample(log_density, np.zeros(14), seed=1)
+    assert_normal(fit.draws[..., :2], 0, [1.5, 1])
+    assert isinstance(fit.kernel, Reparameterized)
+
+
+def test_a_named_kernel_keeps_its_settings_and_can_run_on():
+    fit = mj.sample(funnel, np.zeros(6), kernel=mj.MALA(), seed=1)
+    assert_normal(fit.draws[..., 0], 0, 3)
+    assert isinstance(fit.kernel.kernel, mj.MALA)
+    kernel = fit.kernel.replace(step_size=fit.kernel.step_size / 2)
+    _, draws, _ = mj.run(jax.random.key(0), kernel, funnel, fit.states, 2000)
+    assert_normal(draws[..., 0], 0, 3)
+
+
+def test_the_pure_warm_up_learns_it_in_float32():
+    keys = jax.random.split(jax.random.key(0), 3)
+    starts = jax.random.uniform(keys[0], (32, 6), minval=-2, maxval=2)
+    kernel, states = mj.warmup(keys[1], None, funnel, starts, 200)
+    _, draws, _ = jax.jit(lambda k, s: mj.run(keys[2], k, funnel, s, 300))(kernel, states)
+    assert mj.diagnostics.converged(draws)
+    assert_normal(draws[..., 0], 0, 3)
+
+
+def test_no_map_unless_it_is_wanted_and_of_use():
+    assert not mj.sample(standard_normal, np.zeros(5), seed=1).tuning.events
+    with pytest.warns(mj.SamplingWarning):
+        fit = mj.sample(
+            funnel, np.zeros(11), kernel=mj.MALA(), draws=50, reparameterize=False, seed=1
+        )
+    assert type(fit.kernel) is mj.MALA
+    with pytest.raises(TypeError, match="True or False"):
+        mj.sample(funnel, np.zeros(3), reparameterize="no")
+
+
+def test_a_run_resumes_with_its_map(tmp_path):
+    whole = mj.sample(funnel, np.zeros(6), seed=1)
+    for stops in range(200):  # noqa: B007
+        try:
+            fit = mj.sample(funnel, np.zeros(6), seed=1, store=tmp_path / "run", max_seconds=1e-9)
+            break
+        except mj.SamplingError:
+            continue
+    assert stops > 5 and "learned a map" in whole.tuning.events[0]
+    assert_same((fit.draws, fit.tuning.events), (whole.draws, whole.tuning.events))
+
+
+@pytest.mark.parametrize("dimension", [8, 600])
+def test_a_map_from_draws_that_missed_the_neck_holds_there(dimension, x64):
+    rng = np.random.default_rng(0)
+    v = rng.uniform(0, 4, (512, 1))
+    x = np.hstack([v, np.exp(v / 2) * rng.normal(size=(512, dimension - 1))])
+    slopes = jax.jit(jax.vmap(jax.grad(funnel)))
+    with np.errstate(all="ignore"):
+        transform, _ = learn(lambda x: np.asarray(slopes(x)), x, (), False, rng)
+    deep = np.hstack([v - 12, np.exp(v / 2 - 6) * rng.normal(size=(512, dimension - 1))])
+    z = transform.inverse(deep)
+    assert z[:, 1:].std() == pytest.approx(1, abs=5 / (2 * z[:, 1:].size) ** 0.5)
+    np.testing.assert_allclose(transform.forward(z), deep, atol=1e-9)
+    volumes = [np.linalg.slogdet(jax.jacobian(transform.forward)(each))[1] for each in z[:2]]
+    assert np.diff(transform.log_jacobian(z[:2])) == pytest.approx(np.diff(volumes))
