@@ -58,6 +58,7 @@ def find_scales(gradients: Gradients, draws: Points) -> list[Scale]:
         changes = np.where(is_own, 0, each - usual)
         growth = np.log(np.vecdot(changes[:-1], changes[1:]) / np.vecdot(changes, changes)[:-1]) / 2
         fall = np.log((each + base)[:-1] / (each + base)[1:])
+        fades = (abs(each[-1] + base) < abs(each[0] + base) / 2) & ~is_own
         is_changed = abs(changes[-1]) > 1e-5 * abs(changes[-1]).max(1, keepdims=True)
         # The offset of a log rate pushes all its effects the same way.
         same_way = abs((np.sign(changes[-1]) * is_changed).sum(1))
@@ -65,12 +66,15 @@ def find_scales(gradients: Gradients, draws: Points) -> list[Scale]:
         for size in 1.0, 0.5:
             grows = (abs(growth - size) < _TOLERANCE).all(0) & ~(is_offset & (size < 1))
             falls = (abs(fall - size) < 2 * _TOLERANCE).all(0) & ~is_own
+            falls |= falls.any(1, keepdims=True) & fades
             members = np.where(grows[:, None], is_changed, falls)
             found += [
                 Scale(int(tried[row]), sign * size, np.flatnonzero(members[row]), bool(grows[row]))
                 for row in np.flatnonzero(members.any(1))
             ]
-    return sorted(found, key=lambda scale: -sd[scale.scale])
+    # Under a normal likelihood a non-centred scale passes both tests.
+    by_index = {s.scale: s for s in sorted(found, key=lambda s: not s.is_centred)}
+    return sorted(by_index.values(), key=lambda scale: -sd[scale.scale])
 
 
 def merged(groups: Sequence[Group]) -> list[Group]:

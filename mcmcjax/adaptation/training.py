@@ -11,7 +11,7 @@ from mcmcjax.core.arrays import take
 type Gradients = Callable[[np.ndarray], np.ndarray]  # NaN where there is none
 
 _LEAST_RELIEF = 1.5
-MOST_STIFFNESS = 100  # beyond which the chains are far from equilibrium
+_MOST_STIFFNESS = 1000  # beyond which the chains are far from equilibrium
 
 
 class Points(NamedTuple):
@@ -42,4 +42,4 @@ def stiffness(forces: np.ndarray) -> np.ndarray:
 
 def is_relief(before: np.ndarray | float, after: np.ndarray | float) -> bool:
     """Whether a map lowers the stiffness of some scales clearly."""
-    return bool(np.prod(before / after) > _LEAST_RELIEF and np.max(after) < MOST_STIFFNESS)
+    return bool(np.prod(before / after) > _LEAST_RELIEF and np.max(after) < _MOST_STIFFNESS)
