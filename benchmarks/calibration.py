@@ -3,7 +3,8 @@
     python -m benchmarks.calibration
 
 Simulation-based calibration (Talts et al. 2018): for data simulated from the prior of a
-hierarchical model, the rank of each true value among the draws must be uniform.
+hierarchical model, the rank of each true value among the draws must be uniform. The model is
+run non-centred and centred.
 
 Coverage: over many seeds, mean ± 2 MCSE must hold the true mean about 95.4% of the time, although
 each run chose when to stop.
@@ -29,11 +30,20 @@ def hierarchical(p, y):
     return prior + norm.logpdf(y, p["mu"] + p["tau"] * p["z"], p["sigma"]).sum()
 
 
+def centred(p, y):
+    """The same posterior, where `z` holds the effects themselves."""
+    return hierarchical(standardised(p), y) - GROUPS * jax.numpy.log(p["tau"])
+
+
+def standardised(p):
+    return p | {"z": (p["z"] - p["mu"][..., None]) / p["tau"][..., None]}
+
+
 def watched(p):
     return {"mu": p["mu"], "tau": p["tau"], "sigma": p["sigma"], "z[0]": p["z"][..., 0]}
 
 
-def calibration(count):
+def calibration(count, form):
     rng, ranks, raised = np.random.default_rng(0), [], 0
     for seed in range(count):
         truth = {
@@ -45,17 +55,18 @@ def calibration(count):
         y = rng.normal(truth["mu"] + truth["tau"] * truth["z"], truth["sigma"], (PER_GROUP, GROUPS))
         init = {"mu": 0, "tau": 1, "sigma": 1, "z": np.zeros(GROUPS)}
         try:
-            fit = mj.sample(hierarchical, init, data=y, constraints=SCALES, seed=seed)
+            fit = mj.sample(form, init, data=y, constraints=SCALES, seed=seed)
         except mj.SamplingError as error:
             fit, raised = error.fit, raised + 1
-        ranks.append({n: np.mean(v < watched(truth)[n]) for n, v in watched(fit.draws).items()})
+        draws = standardised(fit.draws) if form is centred else fit.draws
+        ranks.append({n: np.mean(v < watched(truth)[n]) for n, v in watched(draws).items()})
     rows = [
         [name, stats.kstest(shares, "uniform").pvalue, np.mean(np.abs(shares - 0.5) < 0.45)]
         for name in ranks[0]
         for shares in [np.array([rank[name] for rank in ranks])]
     ]
     print(markdown(["Parameter", "Kolmogorov–Smirnov p", "In the central 90%"], rows))
-    print(f"{raised} of {count} runs raised.\n")
+    print(f"{form.__name__}: {raised} of {count} runs raised.\n")
 
 
 def coverage(count):
@@ -78,7 +89,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--count", type=int, default=200, help="data sets, and seeds")
     count = parser.parse_args().count
-    calibration(count)
+    calibration(count, hierarchical)
+    calibration(count, centred)
     coverage(count)
 
 

@@ -9,4 +9,4 @@ GROUPS = {
 }
 TIMED = [name for names in GROUPS.values() for name in names]
 # A gradient of these takes tens of microseconds or more, even in a batch.
-COSTLY = {"diamonds", "irt", "volatility", "poisson_gamma", "tall_logistic"}
+COSTLY = {"diamonds", "irt", "volatility", "poisson_gamma", "tall_logistic", "irt_2pl", "election"}

@@ -1,193 +1,159 @@
-"""Hierarchical posteriors from posteriordb (Magnusson et al.), as their authors wrote them.
+"""Hierarchical posteriors as they were written, beside NumPyro, nutpie and BlackJAX.
 
     python -m benchmarks.hierarchical
 
-It reports what default settings say of each, and how soon. They have no reference draws.
+The method is that of benchmarks/posteriors.py, with two changes that favour the peers: their
+figures count whether or not they were right, and their divergences are ignored. We also run each
+model's non-centred form.
+
+The reference is a long run of NumPyro's NUTS on that form, which is kept beside --output.
+`ovarian` and `traffic` have none, so only our verdict is reported.
 """
 
+import dataclasses
+import pickle
+import statistics
 import time
 
-import jax.numpy as jnp
+import jax
 import numpy as np
-from jax.scipy import stats
-from jax.scipy.stats import norm
 
 import mcmcjax as mj
-from benchmarks.models import Posterior, dataset, eight_schools_centred
-from benchmarks.results import Results, option_parser
-from mcmcjax.constraints import interval, positive, unit_interval
+from benchmarks import ess, multilevel
+from benchmarks.results import Results, cell, markdown, option_parser
+from benchmarks.samplers import OURS, PEERS, Flat, start_jax
+from benchmarks.worker import in_fresh_process
+
+NON_CENTRED = f"{OURS}_non_centred"
+SAMPLERS = [OURS, NON_CENTRED, *PEERS]
+SCALES = {"s", "s_a", "s_b", "tau"}
+TARGET_ESS, REFERENCE_DRAWS = 1000, {"election": 1500, "irt_2pl": 3000}
 
 
-def _data(name, *indices):
-    """A data set, with the named columns as indices from zero."""
+def reference_draws(posterior):
+    from numpyro.infer import MCMC, NUTS
+
+    start_jax(OURS, x64=True)
+    flat = Flat(multilevel.non_centred(posterior))
+    kernel = NUTS(
+        potential_fn=lambda x: -flat.log_density(x), dense_mass=True, target_accept_prob=0.95
+    )
+    draws = REFERENCE_DRAWS.get(posterior, 10_000)
+    run = MCMC(
+        kernel,
+        num_warmup=1000,
+        num_samples=draws,
+        num_chains=2,
+        chain_method="sequential",
+        progress_bar=False,
+    )
+    run.run(jax.random.key(0), init_params=flat.starts(2, 0) / 20)
+    parameters = flat.parameters(run.get_samples(group_by_chain=True))
+    values = jax.vmap(jax.vmap(lambda p: flat.posterior.derive(p, None)))(parameters)
     return {
-        key: np.array(value) - 1 if key in indices else np.array(value, float)
-        for key, value in dataset(name).items()
+        "draws": jax.device_get(values),
+        "divergences": int(run.get_extra_fields()["diverging"].sum()),
     }
 
 
-def _bernoulli(y, logit):
-    return (y * logit - jnp.logaddexp(0, logit)).sum()
-
-
-def radon():
-    def log_density(p, data):
-        county = data["county_idx"]
-        mean = p["a"][county] + p["b"][county] * data["floor_measure"]
-        effects = sum(norm.logpdf(p[v], p[f"mu_{v}"], p[f"s_{v}"]).sum() for v in "ab")
-        prior = sum(norm.logpdf(p[f"mu_{v}"], 0, 10) + norm.logpdf(p[f"s_{v}"]) for v in "ab")
-        return (
-            prior
-            + norm.logpdf(p["s"])
-            + effects
-            + norm.logpdf(data["log_radon"], mean, p["s"]).sum()
+def reference(posterior, folder):
+    if not (path := folder / f"reference_{posterior}.pickle").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(
+            pickle.dumps(in_fresh_process(reference_draws, {"posterior": posterior}, 3600))
         )
-
-    scales = dict.fromkeys(["s", "s_a", "s_b"], 1.0)
-    init = {"a": np.zeros(85), "b": np.zeros(85), "mu_a": 0.0, "mu_b": 0.0} | scales
-    return Posterior(
-        log_density, init, _data("radon_mn", "county_idx"), dict.fromkeys(scales, positive), {}
-    )
+    return pickle.loads(path.read_bytes())
 
 
-def seeds():
-    def log_density(p, data):
-        x1, x2, alpha = data["x1"], data["x2"], p["alpha"]
-        logit = alpha[0] + alpha[1] * x1 + alpha[2] * x2 + alpha[3] * x1 * x2 + p["b"]
-        prior = norm.logpdf(alpha, 0, 1000).sum() + stats.gamma.logpdf(p["tau"], 0.001, scale=1000)
-        likelihood = (data["n"] * logit - data["N"] * jnp.logaddexp(0, logit)).sum()
-        return prior + norm.logpdf(p["b"], 0, p["tau"] ** -0.5).sum() + likelihood
-
-    init = {"alpha": np.zeros(4), "b": np.zeros(21), "tau": 1.0}
-    return Posterior(log_density, init, _data("seeds_data"), {"tau": positive}, {})
-
-
-def irt_2pl():
-    def log_density(p, data):
-        s, log_a = p["s"], jnp.log(p["a"])
-        effects = norm.logpdf(p["theta"], 0, s[0]).sum() + norm.logpdf(p["b"], p["mu"], s[2]).sum()
-        effects += (norm.logpdf(log_a, 0, s[1]) - log_a).sum()
-        prior = norm.logpdf(p["mu"], 0, 5) + stats.cauchy.logpdf(s, 0, 2).sum()
-        return (
-            prior
-            + effects
-            + _bernoulli(data["y"], p["a"][:, None] * (p["theta"][None] - p["b"][:, None]))
-        )
-
-    init = {"theta": np.zeros(100), "a": np.ones(20), "b": np.zeros(20), "mu": 0.0, "s": np.ones(3)}
-    return Posterior(log_density, init, _data("irt_2pl"), {"a": positive, "s": positive}, {})
+def run_case(posterior, sampler, seed, moments):
+    start_jax(sampler, x64=True)
+    written = multilevel.POSTERIORS[posterior]()
+    form = multilevel.non_centred(posterior) if sampler == NON_CENTRED else written
+    flat = Flat(dataclasses.replace(form, reference=moments))
+    if sampler in PEERS:
+        run, chains = flat.named_peer(sampler, posterior)
+        return flat.measure(run, flat.starts(chains, seed), seed)
+    fits, sample = [], flat.posterior.sample
+    flat.posterior.sample = lambda **options: fits.append(sample(**options)) or fits[0]
+    result = flat.measure(flat.ours(), None, seed)
+    for fit in fits:
+        result["all_gradients"] = fit.cost.warmup_gradients + fit.cost.sampling_gradients
+        result["divergences"] = int(fit.stats["diverging"].sum())
+    return result
 
 
-def falcons():
-    def log_density(p, data):
-        rate = p["alpha"] + data["year"][:, None] ** jnp.arange(1, 4) @ p["beta"] + p["eps"]
-        return norm.logpdf(p["eps"], 0, p["s"]).sum() + (data["C"] * rate - jnp.exp(rate)).sum()
-
-    init = {"alpha": 0.0, "beta": np.zeros(3), "eps": np.zeros(40), "s": 2.5}
-    constraints = {"alpha": interval(-20, 20), "beta": interval(-10, 10), "s": interval(0, 5)}
-    return Posterior(log_density, init, _data("GLMM_Poisson_data"), constraints, {})
-
-
-def election():
-    groups = {"age": 4, "edu": 4, "age_edu": 16, "state": 51, "region_full": 5}
-
-    def log_density(p, data):
-        logit = data["X"] @ p["beta"] + sum(p[name][data[name]] for name in groups)
-        effects = sum(
-            norm.logpdf(p[name], 0, s).sum() for name, s in zip(groups, p["s"], strict=True)
-        )
-        return norm.logpdf(p["beta"], 0, 100).sum() + effects + _bernoulli(data["y"], logit)
-
-    raw = _data("election88", *groups)
-    black, female = raw["black"], raw["female"]
-    predictors = np.ones(len(black)), black, female, raw["v_prev_full"], female * black
-    data = {"X": np.column_stack(predictors)} | {name: raw[name] for name in (*groups, "y")}
-    init = {name: np.zeros(size) for name, size in groups.items()} | {
-        "beta": np.zeros(5),
-        "s": np.full(5, 50.0),
-    }
-    return Posterior(log_density, init, data, {"s": interval(0, 100)}, {})
+def measure(case, known, timeout):
+    moments = {name: (v.mean((0, 1)), v.std((0, 1))) for name, v in known.items()}
+    result = in_fresh_process(run_case, case | {"moments": moments}, timeout)
+    if "reported" in result:
+        below = [
+            (result["reported"][name] < np.quantile(known[name], 0.05, axis=(0, 1))).mean((0, 1))
+            for name in SCALES & known.keys()
+        ]
+        result = ess.with_rates(result, ess.by_arviz) | {"tail_shares": np.hstack(below).tolist()}
+        scale = max(TARGET_ESS / result["ess"], 0 if case["sampler"] in PEERS else 1)
+        result["cold_seconds"] = result["seconds"] + (scale - 1) * result["sampling_seconds"]
+    return result
 
 
-def ovarian():
-    def log_density(p, data):
-        slab, local, df = (
-            data["slab_scale"] * jnp.sqrt(p["w"]),
-            p["tau"] * p["lambda"],
-            data["slab_df"],
-        )
-        b = p["z"] * slab * local / jnp.sqrt(slab**2 + local**2)
-        prior = norm.logpdf(p["z"]).sum() + stats.t.logpdf(p["lambda"], data["nu_local"]).sum()
-        prior += stats.t.logpdf(p["tau"], data["nu_global"], 0, 2 * data["scale_global"])
-        prior += (
-            norm.logpdf(p["b0"], 0, data["scale_icept"])
-            - (df / 2 + 1) * jnp.log(p["w"])
-            - df / 2 / p["w"]
-        )
-        return prior + _bernoulli(data["y"], p["b0"] + data["x"] @ b)
-
-    init = {"b0": 0.0, "z": np.zeros(1536), "lambda": np.ones(1536), "tau": 1.0, "w": 1.0}
-    return Posterior(
-        log_density, init, _data("ovarian"), dict.fromkeys(["lambda", "tau", "w"], positive), {}
-    )
+def verdict(posterior, seed, seconds):
+    model, began = multilevel.POSTERIORS[posterior](), time.perf_counter()
+    try:
+        fit = model.sample(seed=seed, max_seconds=seconds, progress=False)
+    except mj.SamplingError as error:
+        fit = error.fit
+    outcome = ", ".join(problem.kind for problem in fit.problems) or "converged"
+    return {"outcome": outcome, "seconds": time.perf_counter() - began, "headline": str(fit)}
 
 
-def traffic():
-    def log_density(p, data):
-        rho, phi = p["rho"], p["phi"]
-        mixed = jnp.sqrt(1 - rho) * p["theta"] + jnp.sqrt(rho / data["scaling_factor"]) * phi
-        rate = jnp.log(data["E"]) + p["b0"] + p["s"] * mixed
-        field = (
-            norm.logpdf(phi.sum(), 0, 0.001 * len(phi))
-            - ((phi[data["node1"]] - phi[data["node2"]]) ** 2).sum() / 2
-        )
-        prior = norm.logpdf(p["theta"]).sum() + norm.logpdf(p["b0"]) + norm.logpdf(p["s"])
-        return (
-            prior
-            + stats.beta.logpdf(rho, 0.5, 0.5)
-            + field
-            + (data["y"] * rate - jnp.exp(rate)).sum()
-        )
+def row(results, posterior):
+    def median(sampler, field):
+        runs = [
+            run for run in results.where(posterior=posterior, sampler=sampler) if run.get(field)
+        ]
+        return statistics.median(run[field] for run in runs) if runs else None
 
-    init = {"b0": 0.0, "s": 1.0, "rho": 0.5, "theta": np.zeros(1921), "phi": np.zeros(1921)}
-    data = _data("traffic_accident_nyc", "node1", "node2")
-    return Posterior(log_density, init, data, {"s": positive, "rho": unit_interval}, {})
-
-
-POSTERIORS = {
-    build.__name__: build
-    for build in (eight_schools_centred, radon, seeds, irt_2pl, falcons, election, ovarian, traffic)
-}
-COLUMNS = {
-    "Posterior": "posterior",
-    "Outcome": "outcome",
-    "Seconds": "seconds",
-    "Gradients": "gradients",
-}
+    ours = results.where(posterior=posterior, sampler=OURS)
+    shares = [share for run in ours for share in run.get("tail_shares", ())]
+    cells = [posterior, ", ".join(run["outcome"] for run in ours)]
+    cells += [
+        shares and f"{min(shares):.1%} to {max(shares):.1%}",
+        median(OURS, "divergences") or 0,
+    ]
+    for field, best in ("ess_per_gradient", max), ("cold_seconds", min):
+        figures = [(value, peer) for peer in PEERS if (value := median(peer, field))]
+        own, (value, peer) = median(OURS, field), best(figures, default=(None, None))
+        lead = own and value and f"{cell(own / value if best is max else value / own)}×"
+        cells += [own, value and f"{cell(value)} {peer}", lead]
+    return [*cells, median(OURS, "all_gradients"), median(NON_CENTRED, "all_gradients")]
 
 
 def main():
-    parser = option_parser(__doc__, "hierarchical", posteriors=(POSTERIORS, POSTERIORS))
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--max-seconds", type=float, default=300)
+    names = multilevel.POSTERIORS
+    parser = option_parser(
+        __doc__, "hierarchical", posteriors=(names, names), samplers=(SAMPLERS, SAMPLERS)
+    )
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--timeout", type=float, default=600, help="seconds for each process")
     options = parser.parse_args()
     results = Results(options.output)
-    for name in [] if options.report else options.posteriors:
-        posterior, began = POSTERIORS[name](), time.perf_counter()
-        try:
-            fit = posterior.sample(
-                seed=options.seed, max_seconds=options.max_seconds, progress=False
+    for posterior in [] if options.report else options.posteriors:
+        if posterior not in multilevel.HAVE_TWO_FORMS:
+            case = {"posterior": posterior, "sampler": OURS, "seed": options.seeds[0]}
+            results.add(case, verdict(posterior, case["seed"], options.timeout))
+            continue
+        known = reference(posterior, options.output.parent)["draws"]
+        for sampler in options.samplers:
+            case = {"posterior": posterior, "sampler": sampler}
+            results.add_seeds(
+                case, options.seeds, lambda case, known=known: measure(case, known, options.timeout)
             )
-        except mj.SamplingError as error:
-            fit = error.fit
-        result = {
-            "outcome": ", ".join(problem.kind for problem in fit.problems) or "converged",
-            "seconds": time.perf_counter() - began,
-            "gradients": fit.cost.warmup_gradients + fit.cost.sampling_gradients,
-            "message": " ".join([*fit.tuning.events, *map(str, fit.problems)]),
-        }
-        results.add({"posterior": name, "seed": options.seed}, result)
-    print(results.table(COLUMNS))
+    headings = ["Posterior", "Outcomes", "Below the scales' 5% quantiles", "Divergences"]
+    headings += ["ESS a gradient", "Best peer", "Lead", "Cold seconds", "Best peer", "Lead"]
+    headings += ["Gradients", "Non-centred"]
+    print(
+        markdown(headings, [row(results, name) for name in names if results.where(posterior=name)])
+    )
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ PEERS = {
     "blackjax_auto": (8, peers.blackjax_auto, True),
 }
 # NumPyro runs out of memory on these with more than one device.
-ONE_DEVICE = {"irt"}
+ONE_DEVICE = {"irt", "irt_2pl"}
 # Where gradients are costly, a long warm-up or many chains would only delay a peer's first draws.
 MOST_COSTLY_CHAINS = 16
 SHORTER = {
