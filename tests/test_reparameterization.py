@@ -111,7 +111,7 @@ def test_the_pure_warm_up_learns_it_in_float32():
     keys = jax.random.split(jax.random.key(0), 3)
     starts = jax.random.uniform(keys[0], (32, 6), minval=-2, maxval=2)
     kernel, states = mj.warmup(keys[1], None, funnel, starts, 200)
-    _, draws, _ = jax.jit(lambda k, s: mj.run(keys[2], k, funnel, s, 300))(kernel, states)
+    _, draws, _ = mj.run(keys[2], kernel, funnel, states, 300)
     assert mj.diagnostics.converged(draws)
     assert_normal(draws[..., 0], 0, 3)
 

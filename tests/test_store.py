@@ -79,7 +79,9 @@ def funnel(x):
 CALLS = {
     "automatic": lambda **o: fit_normal(ess=8000, **o),
     "moments": lambda **o: fit_normal(keep="moments", draws=400, warmup=100, thin=2, **o),
-    "escalating": lambda **o: mj.sample(funnel, np.zeros(6), ess=400, **{"seed": 1, **o}),
+    "escalating": lambda **o: mj.sample(
+        funnel, np.zeros(6), ess=400, reparameterize=False, **{"seed": 1, **o}
+    ),
 }
 
 

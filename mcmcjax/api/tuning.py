@@ -6,9 +6,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from mcmcjax.core.arrays import namespace
+from mcmcjax.core.kernel import Wrapper
 from mcmcjax.engine.run import Run
-from mcmcjax.kernels.jumps import ModeJumps
-from mcmcjax.kernels.reparameterized import Reparameterized
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Reading(NamedTuple):
     def of(cls, run: Run) -> Self:
         xp, chains = namespace(run), run.chains
         kernel = chains.kernel
-        while isinstance(kernel, ModeJumps | Reparameterized):
+        while isinstance(kernel, Wrapper):
             kernel = kernel.kernel
         settings = (getattr(kernel, name, None) for name in ("step_size", "trajectory_length"))
         step_size, length = (np.nan if value is None else xp.mean(value) for value in settings)

@@ -134,6 +134,21 @@ class Population(Kernel):
     couples_chains = True
 
 
+class Wrapper(Kernel):
+    """A kernel that runs another `kernel` in some other space."""
+
+    kernel: Any
+
+    def memory(self, dimension: int) -> float:
+        return self.kernel.memory(dimension)
+
+    def share(self, uniform: Array) -> Self:
+        return self.replace(kernel=self.kernel.share(uniform))
+
+    def with_static_loops(self, static: bool = True) -> Self:
+        return self.replace(kernel=self.kernel.with_static_loops(static))
+
+
 def check_kernel(kernel: Any) -> None:
     """Refuse anything but an instance of `Kernel`."""
     if isinstance(kernel, type) and issubclass(kernel, Kernel):

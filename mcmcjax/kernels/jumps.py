@@ -1,6 +1,6 @@
 """Jumps between the fitted shapes of a target's modes and tails."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from mcmcjax.adaptation import adapter_for
 from mcmcjax.adaptation.adapter import Adapter, Inner
 from mcmcjax.core.arrays import Array, PyTree, like
 from mcmcjax.core.euclidean import Point
-from mcmcjax.core.kernel import Kernel, evaluations
+from mcmcjax.core.kernel import Kernel, Wrapper, evaluations
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.mixture import Mixture
 from mcmcjax.core.noise import Noise, seed_of
@@ -25,7 +25,7 @@ class JumpState(NamedTuple):
     local: Point  # the state of the inner kernel, at z
 
 
-class ModeJumps(Kernel):
+class ModeJumps(Wrapper):
     """Give x the label k of a component, by its share of a mixture. Then draw k at a fixed z.
 
     With x = meanₖ + factorₖ·z, a new k takes the chain to the like point of another component, and
@@ -33,17 +33,7 @@ class ModeJumps(Kernel):
     sampler of Wang, Jones and Meng (2022).
     """
 
-    kernel: Any
     mixture: Mixture
-
-    def memory(self, dimension: int) -> float:
-        return self.kernel.memory(dimension)
-
-    def share(self, uniform: Array) -> Self:
-        return self.replace(kernel=self.kernel.share(uniform))
-
-    def with_static_loops(self, static: bool = True) -> Self:
-        return self.replace(kernel=self.kernel.with_static_loops(static))
 
     def init(self, target: LogDensity, position: PyTree) -> JumpState:
         layout = Layout.of(position)

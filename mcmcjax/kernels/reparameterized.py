@@ -10,20 +10,19 @@ from mcmcjax.adaptation import adapter_for
 from mcmcjax.adaptation.adapter import Adapter, Inner
 from mcmcjax.core.arrays import Array, PyTree, cast_floats, like
 from mcmcjax.core.euclidean import EuclideanKernel, MappedPoint
-from mcmcjax.core.kernel import Fault, Kernel
+from mcmcjax.core.kernel import Fault, Kernel, Wrapper
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.noise import Noise, seed_of
 from mcmcjax.core.target import LogDensity
 from mcmcjax.core.transform import Transform, Transformed
 
 
-class Reparameterized(Kernel):
+class Reparameterized(Wrapper):
     """`kernel` moves z, where x = transform.forward(z). The draws are exact for any bijection.
 
     The settings of `kernel`, such as its `step_size`, can be read and replaced here too.
     """
 
-    kernel: Any
     transform: Transform
 
     def __getattr__(self, name: str) -> Any:
@@ -36,15 +35,6 @@ class Reparameterized(Kernel):
         if changes:
             own["kernel"] = own["kernel"].replace(**changes)
         return dataclasses.replace(self, **own)
-
-    def memory(self, dimension: int) -> float:
-        return self.kernel.memory(dimension)
-
-    def share(self, uniform: Array) -> Self:
-        return self.replace(kernel=self.kernel.share(uniform))
-
-    def with_static_loops(self, static: bool = True) -> Self:
-        return self.replace(kernel=self.kernel.with_static_loops(static))
 
     def static_evaluations(self) -> int | None:
         return self.kernel.static_evaluations()
