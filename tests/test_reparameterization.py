@@ -10,7 +10,7 @@ from jax.scipy.stats import t as student
 from scipy import stats
 
 import mcmcjax as mj
-from mcmcjax.adaptation.triangular import learn
+from mcmcjax.adaptation.triangular import Need, learn
 from mcmcjax.kernels.reparameterized import Reparameterized
 
 POSITIVE = {"s": mj.constraints.positive}
@@ -63,6 +63,16 @@ def test_groups_that_the_data_inform_unequally(form, error):
     assert fit.stats["lp"][0, -1] == pytest.approx(
         float(form(last, data)) + np.log(last["s"]), 1e-4
     )
+
+
+def test_a_neck_that_the_first_draws_do_not_show_is_mapped():
+    errors = np.full(20, 0.6)
+    data = {"y": 0.85 * stats.norm.ppf((np.arange(20) + 0.5) / 20), "error": errors}
+    init = {"mu": 0, "s": 1, "theta": np.zeros(20)}
+    fits = [mj.sample(centred, init, data=data, constraints=POSITIVE, seed=s) for s in range(12)]
+    assert all(isinstance(fit.kernel, Reparameterized) for fit in fits)
+    draws = np.concatenate([fit.draws["s"][:, :150] for fit in fits])
+    assert_scale(draws, data["y"], lambda s: np.diag(s**2 + errors**2) + 25)
 
 
 def test_a_random_walk_in_its_centred_form():
@@ -146,7 +156,7 @@ def test_a_map_from_draws_that_missed_the_neck_holds_there(dimension, x64):
     x = np.hstack([v, np.exp(v / 2) * rng.normal(size=(512, dimension - 1))])
     slopes = jax.jit(jax.vmap(jax.grad(funnel)))
     with np.errstate(all="ignore"):
-        transform, _ = learn(lambda x: np.asarray(slopes(x)), x, (), False, rng)
+        transform, _ = learn(lambda x: np.asarray(slopes(x)), x, None, (), Need.SUSPECTED, rng)
     deep = np.hstack([v - 12, np.exp(v / 2 - 6) * rng.normal(size=(512, dimension - 1))])
     z = transform.inverse(deep)
     assert z[:, 1:].std() == pytest.approx(1, abs=5 / (2 * z[:, 1:].size) ** 0.5)

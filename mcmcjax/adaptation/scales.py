@@ -39,17 +39,19 @@ class Scale(NamedTuple):
         return Group(self.members, self.scale, None, (self.exponent * (2 * self.is_centred - 1),))
 
 
-def find_scales(gradients: Gradients, draws: Points) -> list[Scale]:
+def find_scales(gradients: Gradients, draws: Points, least_sd: float) -> list[Scale]:
     """Coordinates that act as scales when they are shifted far one way, the least known first.
 
     A centred prior's gradients then grow as c². Non-centred effects keep only their prior's
     gradient, −z, and the rest falls as 1/c. Of many coordinates, only the stiffest are tried.
     """
     base, sd = draws.x[len(draws.x) // 2], spread(draws.x)
-    stiff = stiffness(draws.gradient * sd) * (sd > _LEAST_SD)
+    stiff = stiffness(draws.gradient * sd) * (sd > max(least_sd, _LEAST_SD))
     tried = np.flatnonzero(stiff)
     if len(sd) > DENSE_LIMIT:
         tried = np.argsort(-stiff)[: min(np.count_nonzero(stiff > _STIFF), _TRIED_OF_MANY)]
+    if not len(tried):
+        return []
     is_own = tried[:, None] == np.arange(len(base))
     points = base + np.multiply.outer(_SHIFTS, is_own)
     values = gradients(np.concatenate([[base], points.reshape(-1, len(base))]))

@@ -1,10 +1,12 @@
 """Learning a triangular map from draws and gradients, in NumPy: scales first, then their groups."""
 
 import contextlib
+import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy import integrate
 
 from mcmcjax.adaptation import any_priors, normal_priors
 from mcmcjax.adaptation.scales import DENSE_LIMIT, Group, Scale, find_scales
@@ -23,9 +25,20 @@ from mcmcjax.core.triangular import Leading
 
 MOST_COORDINATES = 20_000  # the regressions hold thousands of numbers for each
 _LEAST_MISFIT, _LEAST_POINTS, _NESTED_STIFFNESS = 0.8, 64, 1.8
+_LEAST_SD_OF_A_NECK, _WORTH_COMPILING = 0.15, 4  # the latter is a stiffness
+# A neck matters if the prior's sd falls threefold before the scale's log density has fallen by 5.
+_NECK, _DROP = np.log(3), 5
 _FEW = {False: 2, True: 16}  # members, by whether the model is large
 # A wall is the first of these distances, in sd, at which the gradient times the sd is this steep.
-_DISTANCES, _STEEP = np.array([2.5, 3, 3.5, 4, 5, 6, 8]), 15
+_DISTANCES, _STEEP = np.array([1, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 8]), 15
+
+
+class Need(enum.IntEnum):
+    """What a run has shown of a funnel."""
+
+    NONE = 0  # which leaves a neck that the chains never entered
+    SUSPECTED = 1  # the draws are far from normal
+    CLEAR = 2  # they diverged or mixed slowly, or needed a map before
 
 
 class Learned(NamedTuple):
@@ -47,37 +60,33 @@ def cost(dimension: int) -> int:
 def learn(
     gradients: Gradients,
     x: Array,
+    gradient: Array | None,
     known: Sequence[Group],
-    is_needed: bool,
+    need: Need,
     rng: np.random.Generator,
 ) -> Learned | None:
-    """The map for draws in order of their chains, if one helps. `known` are a former one's groups.
-
-    If it `is_needed`, as after divergences, a map for normal priors must only do no harm: draws
-    that missed a neck cannot show its gain.
-    """
-    dtype, x = x.dtype, np.asarray(x, float)
-    is_large = x.shape[1] > DENSE_LIMIT
-    x = x[:: 1 + is_large]
-    draws = Points.at(gradients, x, np.arange(len(x)) >= len(x) // 2)
+    """The map for draws in order of chains, if one helps. `known` are the last one's groups."""
+    is_large, dtype = x.shape[1] > DENSE_LIMIT, x.dtype
+    if is_large and need == Need.NONE:
+        return None
+    x, is_held_out = np.asarray(x, float), np.arange(len(x)) >= len(x) // 2
+    some = slice(None, None, 1 + is_large)
+    known_gradients = gradients if gradient is None else lambda _: np.asarray(gradient, float)[some]
+    draws = Points.at(known_gradients, x[some], is_held_out[some])
     if len(draws.x) < _LEAST_POINTS or not spread(draws.x).all():
         return None
+    scales = find_scales(gradients, draws, 0.0 if need else _LEAST_SD_OF_A_NECK)
+    if not (need or any(scale.is_centred for scale in scales)):
+        return None
+    learned = None
     with contextlib.suppress(np.linalg.LinAlgError):
-        scales = find_scales(gradients, draws)
-        learned = _for_normal_priors(gradients, draws, scales, is_needed, dtype, rng)
-        groups = [
-            *(scale.group() for scale in scales if len(scale.members) > _FEW[is_large]),
-            *known,
-        ]
-        if not learned and (found := any_priors.fit(gradients, draws, groups, rng)):
+        if not is_large:
+            learned = _for_normal_priors(gradients, draws, scales, need, dtype, rng)
+        groups = [*(s.group() for s in scales if len(s.members) > _FEW[is_large]), *known]
+        if need and not learned and (found := any_priors.fit(gradients, draws, groups, rng)):
             learned = _with_warp(*found, draws)
-        if (
-            learned
-            and np.isfinite(
-                learned.transform.log_jacobian(learned.transform.inverse(draws.x))
-            ).all()
-        ):
-            return learned
+    if learned and np.isfinite(learned.transform.push(learned.transform.inverse(draws.x))[0]).all():
+        return learned
     return None
 
 
@@ -91,32 +100,37 @@ def _for_normal_priors(
     gradients: Gradients,
     draws: Points,
     candidates: list[Scale],
-    is_needed: bool,
+    need: Need,
     dtype: np.dtype,
     rng: np.random.Generator,
 ) -> Learned | None:
-    if draws.x.shape[1] > DENSE_LIMIT:
-        return None
     if not (found := normal_priors.fit(gradients, draws, candidates, dtype)):
         return None
     (layers, groups), z = found, np.asarray(found[0].inverse(draws.x))
     count, indices = len(groups), np.arange(len(groups), dtype=np.int32)
     linear, forces = _forces(layers, z, draws.gradient, count)
-    before, after = (stiffness(each * spread(z[:, :count])) for each in (linear, forces))
-    if not (is_relief(before, after) or (is_needed and is_relief(2 * before.max(), after.max()))):
-        return None
+    scales = Points(z[:, :count], forces, draws.is_held_out)
 
     def of_scales(t: np.ndarray) -> np.ndarray:
         """The scales' own gradient, which under a good map hardly depends on the other z."""
         points = np.column_stack([t, z[np.full(len(t), len(z) // 2), count:]])
         return _forces(layers, points, gradients(np.asarray(layers.forward(points))), count)[1]
 
-    scales = Points(z[:, :count], forces, draws.is_held_out)
-    if (
-        count > 1
-        and after.max() > _NESTED_STIFFNESS
-        and (nested := any_priors.fit(of_scales, scales, (), rng))
-    ):
+    before, after = (stiffness(each * spread(scales.x)) for each in (linear, forces))
+    falls = _falls(of_scales, scales.x)
+    centred = {candidate.scale for candidate in candidates if candidate.is_centred}
+    has_neck = any(
+        group.scale in centred and _depth(falls[..., index], group, draws) > _NECK
+        for index, group in enumerate(groups)
+    )
+    # Draws that missed a neck cannot show the gain, so there a map must only do no harm.
+    is_harmless = is_relief(2 * before.max(), after.max())
+    is_better = is_relief(before, after) and before.max() > _WORTH_COMPILING
+    if not (is_better or (is_harmless and (has_neck or need == Need.CLEAR))):
+        return None
+
+    may_be_nested = count > 1 and after.max() > _NESTED_STIFFNESS
+    if may_be_nested and (nested := any_priors.fit(of_scales, scales, (), rng)):
         names = np.array([group.scale for group in groups])
         first: Transform = Leading(_with_warp(*nested, scales).transform, indices)
         groups = groups + [
@@ -124,7 +138,8 @@ def _for_normal_priors(
             for g in nested[1]
         ]
     else:
-        first = fit_warp(scales.x, indices, _walls(of_scales, scales.x))
+        walls = np.where(falls < _STEEP, np.inf, _DISTANCES[:, None]).min(1) * [[-1], [1]]
+        first = fit_warp(scales.x, indices, np.median(scales.x, 0) + spread(scales.x) * walls)
     return Learned(Composed((first, *layers.layers)), [g for g in groups if len(g.members)])
 
 
@@ -140,11 +155,17 @@ def _forces(
     return np.transpose(linear), np.transpose(exact)
 
 
-def _walls(gradients: Gradients, x: np.ndarray) -> np.ndarray:
-    """For each coordinate, the values below and above which the density falls steeply."""
-    centre, sd = np.median(x, 0), spread(x)
-    distances = np.multiply.outer([-1, 1], _DISTANCES)
-    points = centre + np.multiply.outer(distances, np.diag(sd))
+def _falls(gradients: Gradients, x: np.ndarray) -> np.ndarray:
+    """How fast the log density falls, per sd, with axes (down or up, distance, coordinate)."""
+    sd, signs = spread(x), np.array([-1, 1])
+    points = np.median(x, 0) + np.multiply.outer(np.outer(signs, _DISTANCES), np.diag(sd))
     slopes = gradients(points.reshape(-1, len(sd))).reshape(points.shape).diagonal(0, -2, -1)
-    nearest = np.where(abs(slopes * sd) < _STEEP, np.inf, _DISTANCES[:, None]).min(1)
-    return np.asarray(centre + sd * nearest * [[-1], [1]])
+    return np.asarray(-signs[:, None, None] * slopes * sd)
+
+
+def _depth(falls: np.ndarray, group: Group, draws: Points) -> float:
+    """By how much log c grows on the way into the neck, while the scale still has mass."""
+    (exponent,) = group.exponents
+    drops = integrate.cumulative_trapezoid([0, *falls[int(exponent > 0)]], [0, *_DISTANCES])
+    distance = _DISTANCES[np.maximum.accumulate(drops) < _DROP].max(initial=0)
+    return float(abs(exponent) * distance * spread(draws.x[:, group.scale]))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from mcmcjax.adaptation.scales import Group
-from mcmcjax.adaptation.triangular import MOST_COORDINATES, cost, learn, may_have_scales
+from mcmcjax.adaptation.triangular import MOST_COORDINATES, Need, cost, learn, may_have_scales
 from mcmcjax.adaptation.window import Phase
 from mcmcjax.api.describe import listing
 from mcmcjax.core.arrays import PyTree, cast_floats, evenly_spaced, namespace, take
@@ -36,15 +36,14 @@ class Searches(NamedTuple):
 
     @classmethod
     def of(cls, kernel: Kernel | None, states: Any, warmup: int | None) -> Self:
-        """A named kernel gets no map if its covariance or the length of its warm-up is given."""
-        if kernel is None:
-            is_open = warmup is None or warmup >= _LEAST_WARM_UP
-        else:
-            is_open = (
-                warmup is None
-                and isinstance(kernel, EuclideanKernel)
+        """A named kernel gets no map if its covariance is given."""
+        is_open = (warmup is None or warmup >= _LEAST_WARM_UP) and (
+            kernel is None
+            or (
+                isinstance(kernel, EuclideanKernel)
                 and not isinstance(kernel.covariance, Preconditioner)
             )
+        )
         has_gradient = isinstance(states, Point) and states.gradient is not None
         return (
             cls(failures=0)
@@ -70,7 +69,7 @@ class Searches(NamedTuple):
         evaluate: Callable[[PyTree], Point],
         chains: Chains,
         draws: Point,
-        in_trouble: bool = False,
+        need: Need | None = None,
     ) -> tuple[Self, Composed | None]:
         """Search in `some_draws`. `evaluate` gives the states of a plain kernel at positions."""
 
@@ -81,13 +80,13 @@ class Searches(NamedTuple):
             ).astype(float)
 
         draws = _without_lost_chains(draws)
-        if not (in_trouble or _is_worth_a_search(draws, chains.kernel)):
-            return self, None
+        if need is None:
+            need = Need.CLEAR if self.maps else _need(draws, chains.kernel)
         rng = np.random.default_rng([*fetch(chains.seed).tolist(), int(fetch(chains.clock))])
         with one_blas_thread(), np.errstate(all="ignore"):
-            learned = learn(gradients, draws.x, self.groups, in_trouble or self.maps > 0, rng)
+            learned = learn(gradients, draws.x, draws.gradient, self.groups, need, rng)
         if learned is None:
-            return self._replace(failures=self.failures + 1), None
+            return self._replace(failures=self.failures + bool(need)), None
         return self._replace(maps=self.maps + 1, groups=tuple(learned.groups)), learned.transform
 
     def event(self, position: PyTree) -> str:
@@ -97,10 +96,12 @@ class Searches(NamedTuple):
         return f"{'learned a' if self.maps == 1 else 'refitted the'} map that rescales {groups}."
 
 
-def _is_worth_a_search(draws: Point, kernel: Any) -> bool:
+def _need(draws: Point, kernel: Any) -> Need:
     if draws.gradient is None:
-        return True
-    return may_have_scales(*cast_floats((draws.x, draws.gradient, fetch(kernel.covariance)), float))
+        return Need.SUSPECTED
+    return Need(
+        may_have_scales(*cast_floats((draws.x, draws.gradient, fetch(kernel.covariance)), float))
+    )
 
 
 def some_draws(block: Block) -> Point:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from mcmcjax.adaptation.adapter import Adapter
+from mcmcjax.adaptation.triangular import Need
 from mcmcjax.adaptation.window import Phase
 from mcmcjax.api.backend import Backend, Running
 from mcmcjax.api.checks.edges import find_mass_at_a_bound
@@ -33,7 +34,7 @@ from mcmcjax.api.survey.survey import Survey
 from mcmcjax.api.tuning import Reading
 from mcmcjax.core.arrays import cast_floats, take
 from mcmcjax.core.euclidean import completed
-from mcmcjax.core.kernel import Kernel
+from mcmcjax.core.kernel import Fault, Kernel
 from mcmcjax.core.machine import fetch
 from mcmcjax.engine.blocks import block_length
 from mcmcjax.engine.chains import Chains
@@ -264,7 +265,10 @@ class Sampler:
         # Starting over takes at least as much again.
         can_start_over = 2 * spent < status.limit and not status.fault
         change = status.remedies.after(health, goal.least) if can_start_over else None
-        if change and block and self._starts_over_with_a_map(block):
+        has_diverged = record.tally.faults[Fault.ENERGY_ERROR] and can_start_over
+        may_need_a_map = change or (has_diverged and not (status.transform or goal.checks))
+        need = Need.CLEAR if change else Need.NONE
+        if block and may_need_a_map and self._starts_over_with_a_map(block, need):
             return None
         # Chains that each stay in one region for the whole run are worth about one draw each.
         is_slow = health.growth > 2 or health.ess < 3 * record.chains
@@ -295,7 +299,7 @@ class Sampler:
             status.stage = "done"
             record.kept.release()
 
-    def _starts_over_with_a_map(self, block: Block) -> bool:
+    def _starts_over_with_a_map(self, block: Block, need: Need | None = None) -> bool:
         """Look for the scales of a hierarchical model. If there are any, learn a map for them."""
         status, backend = self.status, self.backend
         chains = self.run.chains
@@ -307,7 +311,7 @@ class Sampler:
             functools.partial(backend.points_at, chains),
             chains,
             backend.get(some_draws, block),
-            status.stage == "sampling",
+            need,
         )
         if transform:
             status.transform, status.is_halving = transform, False
