@@ -1,5 +1,6 @@
 """The map for groups with any prior and of any size, one coordinate at a time, by regression."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,7 +14,7 @@ from mcmcjax.core.transform import Composed
 from mcmcjax.core.triangular import Conditional
 
 _EXTRAPOLATED, _REACH = 192, 1.5  # points, and their spread in each scale, in its sd
-_MEMBERS_FOR_A_CHOICE = 128
+_MEMBERS_FOR_A_CHOICE, _TRIALS = 128, 48
 _BASE_QUANTILES = np.array([0.5, 0.35, 0.65, 0.45])
 
 
@@ -29,10 +30,13 @@ def fit(
         bases = draws.x[order[(len(order) * _BASE_QUANTILES).astype(int)]]
         found = groups_by_curvature(gradients, bases, np.fmin(1 / steepness, sd), sd)
         groups = sorted(groups + found, key=lambda group: group.offset is None)
-    forms, points = _best_forms(merged(groups), draws, sd), draws
+    groups, points = merged(groups), draws
+    forms = _best_forms(groups, draws, sd)
+    is_causal = [_is_causal(gradients, form, draws, sd) for form in forms]
+    groups, forms = (list(itertools.compress(each, is_causal)) for each in (groups, forms))
     if forms and len(sd) <= DENSE_LIMIT:
         points = _extrapolated(gradients, forms, draws, draws, rng)
-        forms = _best_forms(merged(groups), points, sd)
+        forms = _best_forms(groups, points, sd)
     if not (forms := [form for form in forms if _wins(form, points, len(draws.x), sd)]):
         return None
     points = _extrapolated(gradients, forms, points, draws, rng)
@@ -70,6 +74,20 @@ def _best_forms(groups: list[Group], points: Points, sd: np.ndarray) -> list[For
         forms.append(form := min(free + pinned, key=loss))
         is_earlier[np.setdiff1d(group.members, form.group.members)] = True
     return forms[::-1]
+
+
+def _is_causal(gradients: Gradients, form: Form, draws: Points, sd: np.ndarray) -> bool:
+    """Whether moving the scales alone changes the members' gradients as the fit says it will.
+
+    A coordinate that only tells separate modes apart predicts their widths, but does not set them.
+    """
+    layer, members = form.fitted(draws), form.group.members
+    x, before, _ = evenly_spaced(draws, _TRIALS)
+    moved = x + 0.3 * sd * np.isin(np.arange(len(sd)), form.group.scales(members)[-1])
+    (mean, precision), (new_mean, new_precision) = layer.moments(x), layer.moments(moved)
+    expected = ((new_mean - x) * new_precision - (mean - x) * precision)[:, members]
+    actual, weighted = (gradients(moved) - before)[:, members], expected / precision[:, members]
+    return bool(np.median(np.vecdot(actual, weighted) / np.vecdot(expected, weighted)) > 0.3)
 
 
 def _wins(form: Form, points: Points, draws: int, sd: np.ndarray) -> bool:

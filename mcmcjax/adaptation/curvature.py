@@ -14,8 +14,7 @@ from mcmcjax.core.arrays import take
 
 _VALUES_AT_ONCE = 1 << 19
 _PARENTS, _FEW = 4, 3
-# A scale's strength is the precision that its members add to it, over its marginal precision.
-_LEAST_STRENGTH = 0.05
+_LEAST_EFFECT = 0.1
 
 
 class _Links(NamedTuple):
@@ -139,7 +138,10 @@ def _families(links: _Links, labels: np.ndarray, least: int) -> dict[int, _Links
         agreement = np.average(np.sign(own.effect), weights=weights)
         is_shift = len(chosen) > 1 and np.average(own.like_a_shift, weights=weights) > 0.9
         own = take(own, own.effect * agreement > 0)
-        is_strong = len(own.child) >= least and (own.effect**2).sum() / 2 > _LEAST_STRENGTH
+        is_strong = (
+            len(own.child) >= least
+            and np.quantile(np.append(abs(own.effect), 0), 0.8) > _LEAST_EFFECT
+        )
         if is_strong and abs(agreement) > 0.7 and not is_shift:
             families[name] = own
     return families

@@ -8,7 +8,7 @@ import numpy as np
 from mcmcjax.adaptation.training import Gradients, Points, spread, stiffness
 
 DENSE_LIMIT = 500  # coordinates, up to which a search may cost d² and a map may be dense
-_SHIFTS = np.array([[6.0, 7, 8], [-6, -7, -8]])  # of a log scale, far enough for a prior to rule
+_SHIFTS = np.array([6.0, 7, 8, 16]) * [[1], [-1]]  # of a log scale, far enough for a prior to rule
 _LEAST_SD, _TOLERANCE = 0.03, 0.05
 _TRIED_OF_MANY, _STIFF, _MOST_GROUPS, _MANY_MEMBERS = 16, 3, 8, 16
 
@@ -56,19 +56,19 @@ def find_scales(gradients: Gradients, draws: Points, least_sd: float) -> list[Sc
     points = base + np.multiply.outer(_SHIFTS, is_own)
     values = gradients(np.concatenate([[base], points.reshape(-1, len(base))]))
     usual, shifted, found = values[0], values[1:].reshape(points.shape), []
-    for sign, each in zip(np.sign(_SHIFTS[:, 0]).tolist(), shifted, strict=True):
-        changes = np.where(is_own, 0, each - usual)
+    for sign, (*near, far) in zip((1.0, -1.0), shifted, strict=True):
+        changes, rest = np.where(is_own, 0, near - usual), near + base
         growth = np.log(np.vecdot(changes[:-1], changes[1:]) / np.vecdot(changes, changes)[:-1]) / 2
-        fall = np.log((each + base)[:-1] / (each + base)[1:])
-        fades = (abs(each[-1] + base) < abs(each[0] + base) / 2) & ~is_own
+        fall = np.log(rest[:-1] / rest[1:])
+        fades = (abs(far + base) < abs(rest[0]) / 30) & ~is_own
         is_changed = abs(changes[-1]) > 1e-5 * abs(changes[-1]).max(1, keepdims=True)
         # The offset of a log rate pushes all its effects the same way.
         same_way = abs((np.sign(changes[-1]) * is_changed).sum(1))
         is_offset = (same_way > _MANY_MEMBERS) & (same_way > 0.9 * is_changed.sum(1))
         for size in 1.0, 0.5:
             grows = (abs(growth - size) < _TOLERANCE).all(0) & ~(is_offset & (size < 1))
-            falls = (abs(fall - size) < 2 * _TOLERANCE).all(0) & ~is_own
-            falls |= falls.any(1, keepdims=True) & fades
+            falls = (abs(fall - size) < 2 * _TOLERANCE).all(0) & fades
+            falls = falls.any(1, keepdims=True) & fades
             members = np.where(grows[:, None], is_changed, falls)
             found += [
                 Scale(int(tried[row]), sign * size, np.flatnonzero(members[row]), bool(grows[row]))

@@ -19,6 +19,7 @@ type Relabel = Callable[[np.ndarray], np.ndarray]  # points, with pairs of label
 
 MOST_COMPONENTS = 32
 _LEAST_WEIGHT, _LEAST_SPIKE = 1e-3, 0.05
+_INNER = 4
 _FLAT_TOP = 3  # sd, within which two peaks of one height count as one
 _MOST_CLIMBERS, _MOST_HINTS, _RESTARTS, _MOST_ROUNDS = 16, 48, 24, 10
 
@@ -52,6 +53,13 @@ class Sketch(NamedTuple):
         margin = UNEXPLAINED + min(4 * np.median(np.abs(heights - bulk.log_masses)), 2 * size**0.5)
 
         points = seen.plus(draws)
+        if depth and not earlier:
+            # In many dimensions, no draw comes near a narrow component at the centre of a wide one.
+            points = points.plus(
+                Landmarks(
+                    draws.x[:_INNER] * np.linspace(0, 0.5, _INNER)[:, None], np.full(_INNER, np.nan)
+                )
+            )
         has_diverged = np.isnan(points.log_density)
         points.log_density[has_diverged] = evaluate(points.x[has_diverged])[0]
         usual = np.median(log_mass_bound(draws.log_density, squares, size))
@@ -59,6 +67,7 @@ class Sketch(NamedTuple):
             log_mass_bound(points.log_density, np.vecdot(points.x, points.x), size)
             > usual - NEGLIGIBLE
         )
+        has_diverged[len(seen.x) :] = False
         odd = take(points, matters & (has_diverged | (_excess(points, known) > margin)))
         peaks = _climb(evaluate, odd, known, margin / 2)
         if not (depth or peaks.is_reached.any()):
