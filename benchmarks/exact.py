@@ -60,7 +60,7 @@ class Case:
         known = (
             responsibilities(np.concatenate([seen, x]), self.data, within_reach=True).max(0) > 0.5
         )
-        known |= shares > 0.05  # a component that lies under another
+        known |= shares > exact / 2  # a component that lies under another
         among_known = exact[known] / exact[known].sum()
         return "unseen" if _agree(shares[known], among_known).all() else "wrong"
 

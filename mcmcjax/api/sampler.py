@@ -200,6 +200,8 @@ class Sampler:
         assert self.run.warm_up is not None
         moved, before, landmarks, following = backend.fetch((*results, self.run.warm_up.schedule))
         status.survey = status.survey.with_landmarks(landmarks)
+        if status.jumps:
+            status.survey = status.survey.noting(backend, ended.chains, fetched_window(ended))
         settings = float(before.step_size), float(before.trajectory_length)
         status.windows += (
             (phase.name.lower(), length, *settings, status.window.acceptance / length),
@@ -243,7 +245,9 @@ class Sampler:
         longest = None
         for block, tally in self._blocks(Phase.SAMPLE, steps, launch, length):
             longest = longest if longest and longest.steps > block.steps else block
-            status.survey = status.survey.counting(backend, block)
+            status.survey = status.survey.counting(backend, block).noting(
+                backend, self.run.chains, block
+            )
             self.record = self.record.add(self.run, block.rows, tally, thin)
             if self.settings.warmup == 0 and self.record.length == end and not status.fault:
                 status.fault = find_changed_model(backend, block)

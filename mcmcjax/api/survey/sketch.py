@@ -90,7 +90,8 @@ class Sketch(NamedTuple):
             evaluate, parts, odd, probe, rng, None if parts[0] is bulk else relabel
         )
 
-        if parts[0] is bulk and depth < 2 and len(mixture.means) > 1:
+        is_wider = len(mixture.means) > 1 or (probe and probe.ladder(bulk, mixture))
+        if parts[0] is bulk and depth < 2 and is_wider:
             return cls.of(evaluate, relabel, draws, seen, earlier, 2, rng)
         mixture = mixture if earlier else _with_bulk(mixture, bulk, draws)
         is_kept = (mixture.weights > _LEAST_WEIGHT) | _holds_chains(mixture, draws)

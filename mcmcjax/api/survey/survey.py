@@ -27,6 +27,7 @@ from mcmcjax.engine.landmarks import Landmarks, best_of_each
 
 # Each mode takes a Hessian, and without gradients that takes 2d² evaluations.
 _MOST_COORDINATES, _MOST_DIFFERENCED, _DIFFERENCE = 1000, 30, 1e-7
+_MOST_UNREAD = 400  # in a longer run, a visit is repeated or shows in R-hat
 _MOST_STARTS, _DRAWS, _MOST_LABELS = 256, 64, 8
 # A region is missed if it has less than a share of its rough weight, where ten effective draws were
 # due. Jumps that reach it at all know its weight better than the sketch does.
@@ -40,6 +41,7 @@ class Survey(NamedTuple):
     depth: int = 0  # of the last look at these draws: 1 for a quick one, and 2 for a thorough one
     sketch: Sketch | None = None
     visits: Any = 0.0  # of the draws, to each of its components
+    unread: int = 0  # how many of the last points in `seen` came after that look
     transform: Composed | None = None  # if the kernel moves z, where all these points then lie
 
     @classmethod
@@ -60,7 +62,21 @@ class Survey(NamedTuple):
         )
 
     def with_landmarks(self, landmarks: Landmarks | None) -> Self:
-        return self._replace(seen=self.seen.plus(landmarks)) if self.seen and landmarks else self
+        if not (self.seen and landmarks):
+            return self
+        return self._replace(seen=self.seen.plus(landmarks), unread=self.unread + len(landmarks.x))
+
+    def noting(self, backend: Backend, chains: Chains, block: Block) -> Self:
+        """With the least expected points of a block on record."""
+        if self.seen is None or self.unread > _MOST_UNREAD:
+            return self
+        if self.sketch:
+            return self.with_landmarks(
+                backend.get(_unexplained, block.inner(), self.sketch.mixture)
+            )
+        return self.with_landmarks(
+            backend.get(Landmarks.of, block.inner(), chains.kernel.covariance)
+        )
 
     def through(self, transform: Composed) -> Self:
         """The same record, for a kernel that moves the z of another transform."""
@@ -77,12 +93,11 @@ class Survey(NamedTuple):
             return self
         earlier, layout = self.sketch, Layout.of(backend.model.source.position)
         block, transform = block.inner(), self.transform or Composed()
+        draws = backend.get(_some_draws, block)
         if earlier:
-            draws, latest = backend.get(_draws_and_unexplained, block, earlier.mixture)
             heaviest = take(earlier.mixture, earlier.mixture.log_masses.argmax())
             centre, covariance = heaviest.means, Dense(heaviest.factors)
         else:
-            draws, latest = backend.get(_draws_and_landmarks, block, chains.kernel.covariance)
             centre = np.median(draws.x, 0).astype(float)
             covariance = cast_floats(fetch(chains.kernel.covariance), float)
         frame = _Frame(centre, covariance)
@@ -102,14 +117,18 @@ class Survey(NamedTuple):
             is_first = depth > self.depth or depth > 1
             points = (
                 frame.whitened(draws),
-                frame.whitened(self.seen.plus(latest) if is_first else latest),
+                frame.whitened(
+                    take(self.seen, slice(0 if is_first else len(self.seen.x) - self.unread, None))
+                ),
             )
             found = Sketch.of(
                 evaluate, relabel, *points, earlier and frame.inward(earlier), depth * is_first, rng
             )
         seen = take(draws, slice(_DRAWS // 4))
         surveyed = self._replace(
-            seen=seen if found or depth > 1 else self.seen.plus(seen), depth=max(depth, self.depth)
+            seen=seen if found or depth > 1 else self.seen.plus(seen),
+            depth=max(depth, self.depth),
+            unread=0,
         )
         return surveyed._replace(sketch=frame.outward(found), visits=0.0) if found else surveyed
 
@@ -218,16 +237,10 @@ def _some_states(states: Point) -> Landmarks:
     return evenly_spaced(Landmarks(states.x, states.log_density), _DRAWS)
 
 
-def _draws_and_landmarks(block: Block, covariance: Preconditioner) -> tuple[Landmarks, Landmarks]:
-    return _some_draws(block), Landmarks.of(block, covariance)
-
-
-def _draws_and_unexplained(block: Block, mixture: Mixture) -> tuple[Landmarks, Landmarks]:
+def _unexplained(block: Block, mixture: Mixture) -> Landmarks:
     points, xp = _points(block), namespace(block)
     excess = points.log_density - mixture.log_density(points.x)
-    return _some_draws(block), take(
-        points, best_of_each(xp.where(block.filled, excess, -np.inf), _DRAWS // 8)
-    )
+    return take(points, best_of_each(xp.where(block.filled, excess, -np.inf), _DRAWS // 8))
 
 
 def _some_draws(block: Block) -> Landmarks:
