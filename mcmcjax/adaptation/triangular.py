@@ -24,7 +24,7 @@ from mcmcjax.core.transform import Composed, Transform
 from mcmcjax.core.triangular import Leading
 
 MOST_COORDINATES = 20_000  # the regressions hold thousands of numbers for each
-_LEAST_MISFIT, _LEAST_POINTS, _NESTED_STIFFNESS = 0.8, 64, 1.8
+_LEAST_MISFIT, _LEAST_POINTS, _NESTED_STIFFNESS = 2.0, 64, 1.8
 _LEAST_SD_OF_A_NECK, _WORTH_COMPILING = 0.15, 4  # the latter is a stiffness
 # A neck matters if the prior's sd falls threefold before the scale's log density has fallen by 5.
 _NECK, _DROP = np.log(3), 5

@@ -277,7 +277,8 @@ class Sampler:
         # Chains that each stay in one region for the whole run are worth about one draw each.
         is_slow = health.growth > 2 or health.ess < 3 * record.chains
         depth = 2 if is_slow or change or lasting_problem(health) else 1
-        is_due = change or depth > status.survey.depth or health.converged
+        would_end = health.converged and (is_last or goal.wanted.draws is None)
+        is_due = change or depth > status.survey.depth or would_end
         if (
             block
             and is_due
