@@ -64,6 +64,7 @@ def on_eight_devices():
         assert not [shape for shape in gathered if "7" in shape.split(",")], (text[:60], gathered)
 
 
+@pytest.mark.slow
 def test_no_state_is_gathered_on_eight_devices():
     environment = {
         "PYTHONPATH": os.pathsep.join(sys.path),

@@ -41,6 +41,7 @@ def test_pinned_float32_notices_cancellation_inside_the_density():
         mj.sample(log_density, 0, data=1e8, dtype="float32", draws=500, seed=1)
 
 
+@pytest.mark.slow
 def test_an_accelerator_moves_to_float64_only_if_it_must(monkeypatch):
     monkeypatch.setattr(precision, "platform", lambda: "gpu")
     for shape, dtype in ("scales", np.float32), ("offset", np.float64), ("far", np.float64):
@@ -69,6 +70,7 @@ def test_the_units_and_the_constant_change_neither_the_answer_nor_the_cost_much(
     assert max(costs) < 4 * min(costs)
 
 
+@pytest.mark.slow
 def test_the_funnel_is_right_even_without_a_map():
     fit = mj.sample(mj.targets.Funnel(6), np.zeros(6), reparameterize=False, seed=1)
     assert isinstance(fit.kernel, mj.HalvingHMC)

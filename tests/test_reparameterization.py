@@ -126,6 +126,13 @@ def test_the_pure_warm_up_learns_it_in_float32():
     assert_normal(draws[..., 0], 0, 3)
 
 
+@pytest.mark.slow
+def test_many_short_chains_in_float32():
+    fit = mj.sample(funnel, np.zeros(6), chains=2048, dtype="float32", seed=1)
+    assert isinstance(fit.kernel, Reparameterized)
+    assert_normal(fit.draws[..., 0], 0, 3)
+
+
 def test_no_map_unless_it_is_wanted_and_of_use():
     assert not mj.sample(standard_normal, np.zeros(5), seed=1).tuning.events
     with pytest.warns(mj.SamplingWarning):

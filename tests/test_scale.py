@@ -107,10 +107,12 @@ def run_scripts(path, *arguments):
     return results
 
 
+@pytest.mark.slow
 def test_four_devices(tmp_path):
     run_scripts(tmp_path, [])
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
