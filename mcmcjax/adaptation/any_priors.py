@@ -33,7 +33,8 @@ def fit(
     groups, points = merged(groups), draws
     forms = _best_forms(groups, draws, sd)
     is_causal = [_is_causal(gradients, form, draws, sd) for form in forms]
-    groups, forms = (list(itertools.compress(each, is_causal)) for each in (groups, forms))
+    groups = list(itertools.compress(groups, is_causal))
+    forms = list(itertools.compress(forms, is_causal))
     if forms and len(sd) <= DENSE_LIMIT:
         points = _extrapolated(gradients, forms, draws, draws, rng)
         forms = _best_forms(groups, points, sd)
