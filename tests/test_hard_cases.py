@@ -72,7 +72,7 @@ def test_the_units_and_the_constant_change_neither_the_answer_nor_the_cost_much(
 
 @pytest.mark.slow
 def test_the_funnel_is_right_even_without_a_map():
-    fit = mj.sample(mj.targets.Funnel(6), np.zeros(6), reparameterize=False, seed=1)
+    fit = mj.sample(mj.targets.Funnel(10), np.zeros(10), reparameterize=False, seed=1)
     assert isinstance(fit.kernel, mj.HalvingHMC)
     assert_normal(fit.draws[..., 0], sd=3)
     assert_mean(fit.draws[..., 0] < -4.5, 0.0668)
