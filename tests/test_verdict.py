@@ -14,7 +14,12 @@ from jax.scipy.stats import norm
 import mcmcjax as mj
 from benchmarks import exact
 from mcmcjax.api.progress import Progress
+from mcmcjax.core.euclidean import Point
 from mcmcjax.core.mixture import Mixture
+from mcmcjax.core.preconditioner import Diagonal
+from mcmcjax.engine.blocks import Rows
+from mcmcjax.engine.evidence import Block
+from mcmcjax.engine.landmarks import Landmarks
 from mcmcjax.kernels.jumps import ModeJumps
 
 
@@ -50,6 +55,19 @@ def test_a_region_that_the_chains_leave_or_rarely_enter_gets_its_weight(
 ):
     data = two_parts(size, weight, distance, sd)
     assert_weights(mj.sample(exact.mixture, init * np.eye(size)[0], data=data, seed=1), data)
+
+
+def test_the_slope_at_the_rim_of_a_mode_puts_it_on_record():
+    # The point lies where the two components are equally dense, 3.4 sd from the chains' own.
+    data = two_parts(2, 0.5, 6.8, 1)
+    x = np.random.default_rng(0).normal(size=(8, 16, 2)).clip(-2, 2)
+    x[3, 5] = 3.5, 0
+    with jax.enable_x64(True):
+        density = jax.vmap(jax.vmap(jax.value_and_grad(lambda x: exact.mixture(x, data))))
+        states = Point(x, *map(np.asarray, density(x)), None)
+    block = Block(Rows(states, mj.Info(np.ones((8, 16)))), 8)
+    seen = Landmarks.of(block, Diagonal(np.ones(2)))
+    np.testing.assert_array_equal(seen.x[np.isnan(seen.log_density)], [[3.5, 0]])
 
 
 def test_modes_that_chains_start_in_are_weighed_and_the_run_resumes(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from mcmcjax.api.survey.peaks import LEAST_SEPARATION, Evaluate, Peaks, climb, l
 from mcmcjax.api.survey.tails import UNEXPLAINED, Probe, wide_components
 from mcmcjax.core.arrays import take
 from mcmcjax.core.mixture import Mixture
-from mcmcjax.engine.landmarks import NEGLIGIBLE, Landmarks, log_mass_bound
+from mcmcjax.engine.landmarks import NEGLIGIBLE, Landmarks, has_odd_slope, log_mass_bound
 
 type Relabel = Callable[[np.ndarray], np.ndarray]  # points, with pairs of labels swapped
 
@@ -60,15 +60,15 @@ class Sketch(NamedTuple):
                     draws.x[:_INNER] * np.linspace(0, 0.5, _INNER)[:, None], np.full(_INNER, np.nan)
                 )
             )
-        has_diverged = np.isnan(points.log_density)
-        points.log_density[has_diverged] = evaluate(points.x[has_diverged])[0]
+        is_marked = np.isnan(points.log_density)
+        points.log_density[is_marked] = evaluate(points.x[is_marked])[0]
         usual = np.median(log_mass_bound(draws.log_density, squares, size))
         matters = (
             log_mass_bound(points.log_density, np.vecdot(points.x, points.x), size)
             > usual - NEGLIGIBLE
         )
-        has_diverged[len(seen.x) :] = False
-        odd = take(points, matters & (has_diverged | (_excess(points, known) > margin)))
+        is_marked[len(seen.x) :] = False
+        odd = take(points, matters & (is_marked | (_excess(points, known) > margin)))
         peaks = _climb(evaluate, odd, known, margin / 2)
         if not (depth or peaks.is_reached.any()):
             return None
@@ -150,12 +150,9 @@ def _climb(evaluate: Evaluate, points: Landmarks, known: Mixture, margin: float)
 
     def is_explained(z: np.ndarray, log_density: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         nearest = known.log_parts(z).argmax(-1)
-        u, pull = (
-            known.whitened(z)[np.arange(len(z)), nearest],
-            np.vecmat(gradient, known.factors[nearest]),
-        )
-        is_gentle = np.vecdot(pull, pull) < 9 * (np.vecdot(u, u) + z.shape[1])
-        return is_gentle & (log_density - known.log_density(z) < margin)
+        u = known.whitened(z)[np.arange(len(z)), nearest]
+        is_odd = has_odd_slope(u, np.vecmat(gradient, known.factors[nearest]))
+        return ~is_odd & (log_density - known.log_density(z) < margin)
 
     return climb(evaluate, _diverse(points), is_explained)
 
@@ -187,7 +184,8 @@ def _modes(evaluate: Evaluate, known: list[Mixture], peaks: Peaks) -> list[Mixtu
         if known:
             mixture = Mixture.of(known)
             is_near = (mixture.whitened(z) ** 2).sum(-1) < _FLAT_TOP**2
-            if (is_near & (np.abs(mixture.log_density(mixture.means) - log_density) < 1)).any():
+            heights = mixture.log_masses - mixture.log_determinants
+            if (is_near & (np.abs(heights - log_density) < 1)).any():
                 continue
         tried.append(z)
         if (mode := laplace(evaluate, z, float(scale))) is None or (

@@ -23,7 +23,8 @@ from mcmcjax.core.target import Target
 from mcmcjax.core.transform import Composed
 from mcmcjax.engine.chains import Chains
 from mcmcjax.engine.evidence import Block
-from mcmcjax.engine.landmarks import Landmarks, best_of_each
+from mcmcjax.engine.landmarks import Landmarks, best_of_each, has_odd_slope
+from mcmcjax.kernels.jumps import JumpState
 
 # Each mode takes a Hessian, and without gradients that takes 2d² evaluations.
 _MOST_COORDINATES, _MOST_DIFFERENCED, _DIFFERENCE = 1000, 30, 1e-7
@@ -239,8 +240,12 @@ def _some_states(states: Point) -> Landmarks:
 
 def _unexplained(block: Block, mixture: Mixture) -> Landmarks:
     points, xp = _points(block), namespace(block)
-    excess = points.log_density - mixture.log_density(points.x)
-    return take(points, best_of_each(xp.where(block.filled, excess, -np.inf), _DRAWS // 8))
+    excess = xp.where(block.filled, points.log_density - mixture.log_density(points.x), -np.inf)
+    highest, states = take(points, best_of_each(excess, _DRAWS // 8)), block.rows.states
+    if not isinstance(states, JumpState):
+        return highest
+    is_odd = block.filled & has_odd_slope(states.local.x, states.local.gradient)
+    return highest.plus(points.marked(is_odd, excess))
 
 
 def _some_draws(block: Block) -> Landmarks:
