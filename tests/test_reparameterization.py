@@ -1,5 +1,7 @@
 """The learned map: hierarchical models as written are right, down to their scales' lower tails."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,10 @@ from jax.scipy.stats import t as student
 from scipy import stats
 
 import mcmcjax as mj
-from mcmcjax.adaptation.triangular import Need, learn
+from mcmcjax.adaptation import field
+from mcmcjax.adaptation.training import Points
+from mcmcjax.adaptation.triangular import Learned, Need, learn
+from mcmcjax.core.preconditioner import Diagonal
 from mcmcjax.kernels.reparameterized import Reparameterized
 
 POSITIVE = {"s": mj.constraints.positive}
@@ -76,12 +81,8 @@ def test_a_neck_that_the_first_draws_do_not_show_is_mapped():
 
 
 def test_a_random_walk_in_its_centred_form():
-    def log_density(p, y):
-        steps = norm.logpdf(p["x"][0], 0, 2) + norm.logpdf(jnp.diff(p["x"]), 0, p["s"]).sum()
-        return norm.logpdf(p["s"]) + steps + norm.logpdf(y, p["x"]).sum()
-
     y, times = np.random.default_rng(0).normal(size=30), np.arange(30)
-    fit = mj.sample(log_density, {"s": 1, "x": 0 * y}, data=y, constraints=POSITIVE, seed=1)
+    fit = mj.sample(local_level, {"s": 1, "x": 0 * y}, data=y, constraints=POSITIVE, seed=1)
     walk = np.minimum.outer(times, times)
     assert_scale(fit.draws["s"], y, lambda s: 4 + s**2 * walk + np.eye(30))
     assert gradients(fit) < 150_000
@@ -162,11 +163,85 @@ def test_a_map_from_draws_that_missed_the_neck_holds_there(dimension, x64):
     v = rng.uniform(0, 4, (512, 1))
     x = np.hstack([v, np.exp(v / 2) * rng.normal(size=(512, dimension - 1))])
     slopes = jax.jit(jax.vmap(jax.grad(funnel)))
+    nothing_known = Learned(Diagonal(np.ones(dimension)), []), np.zeros(dimension, bool)
     with np.errstate(all="ignore"):
-        transform, _ = learn(lambda x: np.asarray(slopes(x)), x, None, (), Need.SUSPECTED, rng)
+        transform, _ = learn(
+            lambda x: np.asarray(slopes(x)), x, None, *nothing_known, Need.SUSPECTED, rng
+        )
     deep = np.hstack([v - 12, np.exp(v / 2 - 6) * rng.normal(size=(512, dimension - 1))])
     z = transform.inverse(deep)
     assert z[:, 1:].std() == pytest.approx(1, abs=5 / (2 * z[:, 1:].size) ** 0.5)
     np.testing.assert_allclose(transform.forward(z), deep, atol=1e-9)
     volumes = [np.linalg.slogdet(jax.jacobian(transform.forward)(each))[1] for each in z[:2]]
     assert np.diff(transform.log_jacobian(z[:2])) == pytest.approx(np.diff(volumes))
+
+
+def local_level(p, y):
+    steps = norm.logpdf(p["x"][0], 0, 2) + norm.logpdf(jnp.diff(p["x"]), 0, p["s"]).sum()
+    return norm.logpdf(p["s"]) + steps + norm.logpdf(y, p["x"]).sum()
+
+
+@pytest.mark.slow
+def test_a_long_random_walk_is_whitened_given_its_scale_and_resumes(tmp_path):
+    rng, size = np.random.default_rng(0), 600
+    y = np.cumsum(0.3 * rng.normal(size=size)) + rng.normal(size=size)
+    call = functools.partial(
+        mj.sample, local_level, {"s": 1, "x": 0 * y}, data=y, constraints=POSITIVE, seed=1
+    )
+    fit = call(store=tmp_path / "run")
+    assert "whitens 600 entries of x given s" in " ".join(fit.tuning.events)
+    assert gradients(fit) < 100_000
+
+    def log_likelihood(s):
+        mean, variance, total = 0.0, 4.0, 0.0
+        for value in y:
+            total += stats.norm.logpdf(value, mean, np.sqrt(variance + 1))
+            gain = variance / (variance + 1)
+            mean, variance = mean + gain * (value - mean), gain + s**2
+        return total
+
+    scales = np.linspace(0.05, 1, 2000)
+    log_density = log_likelihood(scales) - scales**2 / 2
+    cdf = np.cumsum(np.exp(log_density - log_density.max()))
+    for level in 0.01, 0.05, 0.5, 0.95:
+        assert_mean(fit.draws["s"] < np.interp(level, cdf / cdf[-1], scales), level)
+    assert_same(call(store=tmp_path / "run").extend(draws=10).draws, fit.extend(draws=10).draws)
+
+
+def test_the_map_of_a_spatial_field_with_a_soft_sum_to_zero(x64):
+    """The field is normal given its log scale, so the exact draws come from its precision."""
+    side, rng = 20, np.random.default_rng(0)
+    differences = np.diff(np.eye(side), axis=0)
+    links = np.vstack([np.kron(differences, np.eye(side)), np.kron(np.eye(side), differences)])
+    precision = links.T @ links + 1.0
+
+    def log_density(x):
+        u = x[1:] * jnp.exp(-x[0])
+        return norm.logpdf(x[0], 0, 0.1) - u @ precision @ u / 2 - u.size * x[0]
+
+    log_scale = rng.normal(0, 0.1, (256, 1))
+    fields = rng.multivariate_normal(np.zeros(side**2), np.linalg.inv(precision), 256)
+    x = np.hstack([log_scale, np.exp(log_scale) * fields])
+    slopes = functools.partial(in_batches, jax.jit(jax.vmap(jax.grad(log_density))))
+    draws = Points.at(slopes, x, np.arange(256) >= 128)
+    with np.errstate(all="ignore"):
+        found = field.fit(slopes, draws, np.arange(len(x.T)) == 0, Diagonal(x.std(0)), rng)
+    assert len(found.root.levels) > 1
+    z = found.inverse(x)
+    np.testing.assert_allclose(found.forward(z), x, atol=1e-9)
+    jacobians = [
+        (found.forward(each + 1e-6 * np.eye(len(each))) - found.forward(each)).T / 1e-6
+        for each in z[:2]
+    ]
+    volumes = np.linalg.slogdet(jacobians)[1]
+    assert np.diff(found.log_jacobian(z[:2])) == pytest.approx(np.diff(volumes), 1e-4)
+    for each, jacobian in zip(log_scale, jacobians, strict=False):
+        root = np.asarray(jacobian)[1:, 1:] / np.exp(each)
+        values = np.linalg.eigvalsh(root.T @ precision @ root)
+        assert values[0] > 0.5 and values[-1] < 3
+
+
+def in_batches(function, x):
+    """With one shape, so that it compiles once."""
+    padded = np.resize(x, (-(-len(x) // 64), 64, x.shape[1]))
+    return np.concatenate([function(batch) for batch in padded])[: len(x)]

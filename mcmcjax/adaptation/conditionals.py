@@ -10,7 +10,7 @@ import numpy as np
 
 from mcmcjax.adaptation.scales import Group
 from mcmcjax.adaptation.training import Points
-from mcmcjax.core.triangular import Conditional
+from mcmcjax.core.triangular import Conditional, bounded_exp
 
 _HUBS, _MOST_TERMS, _CANDIDATES, _MEMBERS_FOR_A_CHOICE = 6, 10, 24, 32
 # The share of the members' unexplained gradients that a term must explain. A member that becomes
@@ -111,7 +111,7 @@ class _Regression(NamedTuple):
         """Weighted by one over the precision of a first fit, and less where that fit is far off."""
         x = (points.x - np.median(points.x, 0)).T
         log_factor = np.tensordot(form.group.exponents, x[form.group.scales(members)], 1)
-        c, own = np.exp(log_factor.clip(-20, 20)), x[members]
+        c, own = bounded_exp(log_factor), x[members]
         free = 0.0 if form.is_pinned else c**2
         powers = c**0, c, free * c**0
         residual = (

@@ -12,7 +12,6 @@ from mcmcjax.adaptation.scales import Group
 from mcmcjax.adaptation.training import Gradients
 from mcmcjax.core.arrays import take
 
-_VALUES_AT_ONCE = 1 << 19
 _PARENTS, _FEW = 4, 3
 _LEAST_EFFECT = 0.1
 
@@ -41,27 +40,21 @@ def _links(
     gradients: Gradients, x: np.ndarray, widths: np.ndarray, sd: np.ndarray
 ) -> tuple[_Links, np.ndarray]:
     """Also gives which pairs of coordinates meet in some term of the density."""
-    g, size, parts, meets = gradients(x), x.shape[1], [], []
-    for child in np.array_split(np.arange(size), 1 + len(x) * size**2 // _VALUES_AT_ONCE):
-        own, steps = (..., np.arange(len(child)), child, None), widths[child, None]
-        points = (
-            x[:, None]
-            + np.multiply.outer([1, -1], (child[:, None] == np.arange(size)) * steps)[:, None]
-        )
-        above, below = gradients(points.reshape(-1, size)).reshape(points.shape)
-        hessian = (below - above) / (2 * steps)
-        curvature = np.where(hessian[own] > 0, hessian[own], np.inf)
-        slopes = np.nan_to_num((2 * g[:, None] - above - below) / steps**2 / curvature)
-        as_a_shift = slopes[own] * np.nan_to_num(hessian / curvature)
-        slope = np.median(slopes, 0) * (abs(np.sign(slopes).sum(0)) >= len(x) / 2)
-        slope[own[:-1]] = 0
-        parent = np.argsort(-np.abs(slope) * sd)[:, :_PARENTS]
-        values = slope, slope * sd, (slopes * as_a_shift > 0).mean(0)
-        columns = child[:, None] + 0 * parent, parent
-        parts.append((*columns, *(np.take_along_axis(v, parent, 1) for v in values)))
-        meets.append((np.abs(hessian) > 0).any(0))
-    links = _Links(*(np.concatenate(column).ravel() for column in zip(*parts, strict=True)))
-    return take(links, np.abs(links.effect) > 1e-4), np.concatenate(meets)
+    coordinates, steps = np.arange(x.shape[1]), widths[:, None]
+    own = ..., coordinates, coordinates, None
+    points = x[:, None] + np.multiply.outer([1, -1], np.diag(widths))[:, None]
+    above, below = gradients(points.reshape(-1, len(widths))).reshape(points.shape)
+    hessian = (below - above) / (2 * steps)
+    curvature = np.where(hessian[own] > 0, hessian[own], np.inf)
+    slopes = np.nan_to_num((2 * gradients(x)[:, None] - above - below) / steps**2 / curvature)
+    as_a_shift = slopes[own] * np.nan_to_num(hessian / curvature)
+    slope = np.median(slopes, 0) * (abs(np.sign(slopes).sum(0)) >= len(x) / 2)
+    np.fill_diagonal(slope, 0)
+    parent = np.argsort(-np.abs(slope) * sd)[:, :_PARENTS]
+    child, parent = coordinates.repeat(parent.shape[1]), parent.ravel()
+    values = slope, slope * sd, (slopes * as_a_shift > 0).mean(0)
+    links = _Links(child, parent, *(each[child, parent] for each in values))
+    return take(links, np.abs(links.effect) > 1e-4), (np.abs(hessian) > 0).any(0)
 
 
 def _groups(links: _Links, meets: np.ndarray) -> list[Group]:

@@ -19,6 +19,14 @@ _MOST_SCALES, _POINTS = 12, 128
 _MOST_BEND = 1e-3
 
 
+class _Quadratic(NamedTuple):
+    """A prior's term in the log density, pull·u − uᵀ·precision·u/2, at the scale's mean."""
+
+    candidate: Scale
+    precision: np.ndarray
+    pull: np.ndarray
+
+
 class _Prior(NamedTuple):
     """r = matrix·u − offset, where u is in sd from the mean, and c = 1 at the scale's mean."""
 
@@ -80,7 +88,7 @@ def fit(
     frame = _Frame.of(gradients, candidates, x)
     widths = np.fmin(1 / (g.std(0) * x.std(0)), 0.3) * (1.0 if dtype == np.float32 else 0.01)
     hessian = frame.hessian(0 * widths, widths)
-    priors = _independent([_prior(frame, c, hessian, widths) for c in candidates], frame.sd)
+    priors = _independent([_quadratic(frame, c, hessian, widths) for c in candidates], frame.sd)
     if not (any(len(prior.offset) for prior in priors) and np.isfinite(hessian).all()):
         return None
 
@@ -117,15 +125,17 @@ def _neck(candidate: Scale, frame: _Frame) -> np.ndarray:
     return (np.arange(len(frame.sd)) == candidate.scale) * 2 / candidate.exponent / frame.sd
 
 
-def _prior(frame: _Frame, candidate: Scale, hessian: np.ndarray, widths: np.ndarray) -> _Prior:
+def _quadratic(
+    frame: _Frame, candidate: Scale, hessian: np.ndarray, widths: np.ndarray
+) -> _Quadratic:
     step = _neck(candidate, frame)
     keeps = step == 0
     precision = (frame.hessian(step, widths) - hessian) * np.outer(keeps, keeps) / np.expm1(4)
     pull = np.subtract(*frame(np.array([step, 0 * step]))) * keeps / np.expm1(4)
-    return _Prior(candidate, np.nan_to_num(precision), np.nan_to_num(pull))
+    return _Quadratic(candidate, np.nan_to_num(precision), np.nan_to_num(pull))
 
 
-def _independent(priors: list[_Prior], sd: np.ndarray) -> list[_Prior]:
+def _independent(priors: list[_Quadratic], sd: np.ndarray) -> list[_Prior]:
     """The priors as square roots, smallest first, without one whose r follows from the others'.
 
     That is the scale of the data's noise, which is known far better and so comes after them.

@@ -5,18 +5,17 @@ from scipy import special
 
 from mcmcjax.core.triangular import Warp
 
-_LEVELS = np.array([0.02, 0.05, 0.12, 0.25, 0.5, 0.75, 0.88, 0.95, 0.98])
+LEVELS = np.array([0.004, 0.02, 0.05, 0.12, 0.25, 0.5, 0.75, 0.88, 0.95, 0.98, 0.996])
 _SKEWS, _TAILS = map(np.ravel, np.meshgrid(np.linspace(-0.6, 0.6, 13), np.linspace(0.6, 1.5, 10)))
 _FARTHEST = 4.5  # about the largest z that a trajectory reaches
 
 
-def fit_warp(values: np.ndarray, indices: np.ndarray, walls: np.ndarray | None = None) -> Warp:
-    """For each column of values, the warp of a normal whose quantiles are nearest to its own.
+def fit_warp(own: np.ndarray, indices: np.ndarray, walls: np.ndarray | None = None) -> Warp:
+    """For each column of quantiles at `LEVELS`, the warp of a normal whose own are nearest.
 
     `walls` are the values below and above which the density falls too steeply for a trajectory.
     """
-    own = np.quantile(values, _LEVELS, axis=0)
-    z = np.array([-_FARTHEST, _FARTHEST, *special.ndtri(_LEVELS)])
+    z = np.array([-_FARTHEST, _FARTHEST, *special.ndtri(LEVELS)])
     ends, shapes = np.split(np.sinh(_TAILS[:, None] * np.arcsinh(z) + _SKEWS[:, None]), [2], 1)
     centred = shapes - (means := shapes.mean(1, keepdims=True))
     widths = centred @ own / np.vecdot(centred, centred)[:, None]

@@ -2,15 +2,14 @@
 
 import contextlib
 import enum
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import integrate
 
-from mcmcjax.adaptation import any_priors, normal_priors
+from mcmcjax.adaptation import any_priors, covariance, field, normal_priors
 from mcmcjax.adaptation.scales import DENSE_LIMIT, Group, Scale, find_scales
-from mcmcjax.adaptation.skew import fit_warp
+from mcmcjax.adaptation.skew import LEVELS, fit_warp
 from mcmcjax.adaptation.training import (
     Gradients,
     Points,
@@ -42,7 +41,7 @@ class Need(enum.IntEnum):
 
 
 class Learned(NamedTuple):
-    transform: Composed
+    transform: Transform
     groups: list[Group]
 
 
@@ -54,45 +53,65 @@ def may_have_scales(x: Array, gradient: Array, covariance: Preconditioner) -> bo
 
 def cost(dimension: int) -> int:
     """About how many gradients `learn` takes."""
-    return 12 * dimension * (dimension <= DENSE_LIMIT) + 1000
+    return (12 if dimension <= DENSE_LIMIT else 1) * dimension + 1000
 
 
 def learn(
     gradients: Gradients,
     x: Array,
     gradient: Array | None,
-    known: Sequence[Group],
+    present: Learned,
+    is_scalar: np.ndarray,
     need: Need,
     rng: np.random.Generator,
 ) -> Learned | None:
-    """The map for draws in order of chains, if one helps. `known` are the last one's groups."""
-    is_large, dtype = x.shape[1] > DENSE_LIMIT, x.dtype
-    if is_large and need == Need.NONE:
-        return None
+    """The map for draws in order of chains, if one helps. The chains moved through `present`.
+
+    `is_scalar` marks the coordinates that may be the hyperparameters of a latent field.
+    """
+    size, dtype = x.shape[1], x.dtype
     x, is_held_out = np.asarray(x, float), np.arange(len(x)) >= len(x) // 2
-    some = slice(None, None, 1 + is_large)
+    some = slice(None, None, 1 + (size > DENSE_LIMIT))
     known_gradients = gradients if gradient is None else lambda _: np.asarray(gradient, float)[some]
     draws = Points.at(known_gradients, x[some], is_held_out[some])
     if len(draws.x) < _LEAST_POINTS or not spread(draws.x).all():
         return None
-    scales = find_scales(gradients, draws, 0.0 if need else _LEAST_SD_OF_A_NECK)
-    if not (need or any(scale.is_centred for scale in scales)):
-        return None
-    learned = None
-    with contextlib.suppress(np.linalg.LinAlgError):
-        if not is_large:
-            learned = _for_normal_priors(gradients, draws, scales, need, dtype, rng)
-        groups = [*(s.group() for s in scales if len(s.members) > _FEW[is_large]), *known]
-        if need and not learned and (found := any_priors.fit(gradients, draws, groups, rng)):
-            learned = _with_warp(*found, draws)
-    if learned and np.isfinite(learned.transform.push(learned.transform.inverse(draws.x))[0]).all():
-        return learned
+    scales = []
+    if need or size <= DENSE_LIMIT:
+        scales = find_scales(gradients, draws, 0.0 if need else _LEAST_SD_OF_A_NECK)
+
+    def for_groups() -> Learned | None:
+        is_worth_a_look = size <= DENSE_LIMIT and (need or any(s.is_centred for s in scales))
+        if is_worth_a_look and (
+            new := _for_normal_priors(gradients, draws, scales, need, dtype, rng)
+        ):
+            return new
+        groups = [s.group() for s in scales if len(s.members) > _FEW[size > DENSE_LIMIT]]
+        found = need and any_priors.fit(gradients, draws, groups + present.groups, rng)
+        return _with_warp(*found, draws) if found else None
+
+    def for_a_field() -> Learned | None:
+        is_large = size > covariance.DENSE_LIMIT
+        found = is_large and field.fit(gradients, draws, is_scalar, present.transform, rng)
+        return Learned(found, []) if found else None
+
+    # A field's map holds near the draws only, so it comes second where a scale may have a neck.
+    may_have_a_neck = any(spread(draws.x[:, s.scale]) > _LEAST_SD_OF_A_NECK for s in scales)
+    attempts = [for_groups, for_a_field]
+    for attempt in attempts if size <= DENSE_LIMIT or may_have_a_neck else attempts[::-1]:
+        with contextlib.suppress(np.linalg.LinAlgError):
+            if (learned := attempt()) and _is_finite(learned.transform, draws.x):
+                return learned
     return None
+
+
+def _is_finite(transform: Transform, x: np.ndarray) -> bool:
+    return bool(np.isfinite(transform.forward(transform.inverse(x))).all())
 
 
 def _with_warp(layers: Composed, groups: list[Group], draws: Points) -> Learned:
     scales = np.unique(np.concatenate([group.scales(group.members).ravel() for group in groups]))
-    warp = fit_warp(np.asarray(layers.inverse(draws.x))[:, scales], scales)
+    warp = fit_warp(np.quantile(layers.inverse(draws.x)[:, scales], LEVELS, axis=0), scales)
     return Learned(Composed((warp, *layers.layers)), groups)
 
 
@@ -120,7 +139,7 @@ def _for_normal_priors(
     falls = _falls(of_scales, scales.x)
     centred = {candidate.scale for candidate in candidates if candidate.is_centred}
     has_neck = any(
-        group.scale in centred and _depth(falls[..., index], group, draws) > _NECK
+        group.scale in centred and _depth(_drops(falls)[..., index], group, draws) > _NECK
         for index, group in enumerate(groups)
     )
     # Draws that missed a neck cannot show the gain, so there a map must only do no harm.
@@ -139,7 +158,8 @@ def _for_normal_priors(
         ]
     else:
         walls = np.where(falls < _STEEP, np.inf, _DISTANCES[:, None]).min(1) * [[-1], [1]]
-        first = fit_warp(scales.x, indices, np.median(scales.x, 0) + spread(scales.x) * walls)
+        walls = np.median(scales.x, 0) + spread(scales.x) * walls
+        first = fit_warp(_quantiles(scales.x, falls), indices, walls)
     return Learned(Composed((first, *layers.layers)), [g for g in groups if len(g.members)])
 
 
@@ -163,9 +183,31 @@ def _falls(gradients: Gradients, x: np.ndarray) -> np.ndarray:
     return np.asarray(-signs[:, None, None] * slopes * sd)
 
 
-def _depth(falls: np.ndarray, group: Group, draws: Points) -> float:
+def _drops(falls: np.ndarray) -> np.ndarray:
+    """By how much the log density has fallen at each distance, along the second axis."""
+    slopes = np.pad(np.nan_to_num(falls, nan=_STEEP), [(0, 0), (1, 0), (0, 0)])
+    return np.maximum.accumulate(
+        integrate.cumulative_trapezoid(slopes, [0, *_DISTANCES], axis=1), 1
+    )
+
+
+def _quantiles(x: np.ndarray, falls: np.ndarray) -> np.ndarray:
+    """Those of the draws, or those that the slopes give where they lie further out.
+
+    Chains without a map seldom enter a neck, so their draws make its tail look too light.
+    """
+    down, up = _drops(falls)
+    grid = np.array([*-_DISTANCES[::-1], 0, *_DISTANCES])
+    density = np.exp(-np.vstack([down[::-1], 0 * up[0], up]).clip(0))
+    masses = integrate.cumulative_trapezoid(density, grid, axis=0, initial=0)
+    implied = np.transpose([np.interp(LEVELS * mass[-1], mass, grid) for mass in masses.T])
+    own, implied = np.quantile(x, LEVELS, axis=0), np.median(x, 0) + spread(x) * implied
+    sides = np.sign(LEVELS - 0.5)[:, None]
+    return np.sort(np.where(sides * (implied - own) > 0, implied, own), 0)
+
+
+def _depth(drops: np.ndarray, group: Group, draws: Points) -> float:
     """By how much log c grows on the way into the neck, while the scale still has mass."""
     (exponent,) = group.exponents
-    drops = integrate.cumulative_trapezoid([0, *falls[int(exponent > 0)]], [0, *_DISTANCES])
-    distance = _DISTANCES[np.maximum.accumulate(drops) < _DROP].max(initial=0)
+    distance = _DISTANCES[drops[int(exponent > 0)] < _DROP].max(initial=0)
     return float(abs(exponent) * distance * spread(draws.x[:, group.scale]))

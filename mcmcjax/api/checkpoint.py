@@ -19,8 +19,10 @@ from mcmcjax.api.status import Status
 from mcmcjax.api.survey.sketch import Sketch
 from mcmcjax.api.survey.survey import Survey
 from mcmcjax.core.arrays import rebuild
+from mcmcjax.core.field import Field, Level, SparseRoot
 from mcmcjax.core.machine import fetch
 from mcmcjax.core.mixture import Mixture
+from mcmcjax.core.preconditioner import Diagonal
 from mcmcjax.core.transform import Composed
 from mcmcjax.core.triangular import Affine, Conditional, Effects, Leading, Scaled, Warp
 from mcmcjax.diagnostics.moments import Moments, Sums
@@ -31,6 +33,7 @@ RECORDS = (
     *(Goal, Length, Problem, Remedies, Status, Sums, Tally),
     *(Landmarks, Mixture, Sketch, Survey),
     *(Affine, Effects, Leading, Scaled, Composed, Conditional, Group, Searches, Warp),
+    *(Diagonal, Field, Level, SparseRoot),
 )
 
 

@@ -101,13 +101,12 @@ def _with_a_map(
 ) -> Chains:
     """The tuned chains after up to two more warm-ups, each with a map from the last one's draws."""
     dtype, size = jax.tree.leaves(chains.states)[0].dtype, _POINTS_AT_ONCE
+    on_host = fetch(density)
 
     def evaluate(positions: PyTree) -> Any:
         count, plain = count_chains(positions), first._replace(sharding=Sharding())
         batches = (take(positions, np.arange(c, c + size) % count) for c in range(0, count, size))
-        parts = [
-            initial_states(plain, fetch(density), cast_floats(each, dtype)) for each in batches
-        ]
+        parts = [initial_states(plain, on_host, cast_floats(each, dtype)) for each in batches]
         return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *parts)
 
     while searches.maps < 2 and searches.allow(chains.dimension):

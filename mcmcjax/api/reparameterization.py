@@ -7,16 +7,24 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from mcmcjax.adaptation.scales import Group
-from mcmcjax.adaptation.triangular import MOST_COORDINATES, Need, cost, learn, may_have_scales
+from mcmcjax.adaptation.triangular import (
+    MOST_COORDINATES,
+    Learned,
+    Need,
+    cost,
+    learn,
+    may_have_scales,
+)
 from mcmcjax.adaptation.window import Phase
 from mcmcjax.api.describe import listing
 from mcmcjax.core.arrays import PyTree, cast_floats, evenly_spaced, namespace, take
 from mcmcjax.core.euclidean import EuclideanKernel, Point
+from mcmcjax.core.field import Field
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.machine import fetch, one_blas_thread
 from mcmcjax.core.preconditioner import Preconditioner
-from mcmcjax.core.transform import Composed
+from mcmcjax.core.transform import Transform
 from mcmcjax.engine.chains import Chains
 from mcmcjax.engine.evidence import Block
 from mcmcjax.engine.schedule import Schedule
@@ -25,6 +33,7 @@ _MOST_MAPS, _MOST_FAILURES = 4, 4
 _LONG_BURN_IN = _LEAST_WARM_UP = 100  # transitions
 _LONG_TRAJECTORY = 50  # evaluations
 _POINTS, _MOST_CHAINS = 512, 64
+_FEW_ENTRIES = 4  # of a parameter that may be a field's hyperparameter
 
 
 class Searches(NamedTuple):
@@ -33,6 +42,7 @@ class Searches(NamedTuple):
     maps: int = 0
     failures: int = _MOST_FAILURES
     groups: tuple[Group, ...] = ()  # of the latest map
+    hyperparameters: Any = None  # their indices, if that is the map of a latent field
 
     @classmethod
     def of(cls, kernel: Kernel | None, states: Any, warmup: int | None) -> Self:
@@ -54,7 +64,11 @@ class Searches(NamedTuple):
     def is_due(self, ended: Schedule, following: Schedule, evaluations_per_step: float) -> bool:
         """Once the chains have burnt in, or cannot. The first map's draws then train another."""
         if self.maps:
-            return bool(self.maps == 1 and ended.phase == Phase.TUNE and following.tuned == 2)
+            is_last = following.tuned == 2 or (following.tuned, following.phase) == (
+                1,
+                Phase.SAMPLE,
+            )
+            return bool(self.maps == 1 and ended.phase == Phase.TUNE and is_last)
         if ended.is_burning_in:
             return any(ended.elapsed < _LONG_BURN_IN << k <= following.elapsed for k in range(4))
         is_slow = evaluations_per_step > _LONG_TRAJECTORY
@@ -70,7 +84,7 @@ class Searches(NamedTuple):
         chains: Chains,
         draws: Point,
         need: Need | None = None,
-    ) -> tuple[Self, Composed | None]:
+    ) -> tuple[Self, Transform | None]:
         """Search in `some_draws`. `evaluate` gives the states of a plain kernel at positions."""
 
         def gradients(x: np.ndarray) -> np.ndarray:
@@ -83,17 +97,27 @@ class Searches(NamedTuple):
         if need is None:
             need = Need.CLEAR if self.maps else _need(draws, chains.kernel)
         rng = np.random.default_rng([*fetch(chains.seed).tolist(), int(fetch(chains.clock))])
+        present = chains.kernel.transform if self.maps else chains.kernel.covariance
+        present = Learned(cast_floats(fetch(present), float), list(self.groups))
+        sizes = [math.prod(shape) for shape in draws.layout.shapes]
+        is_scalar = np.repeat(sizes, sizes) <= _FEW_ENTRIES
         with one_blas_thread(), np.errstate(all="ignore"):
-            learned = learn(gradients, draws.x, draws.gradient, self.groups, need, rng)
+            learned = learn(gradients, draws.x, draws.gradient, present, is_scalar, need, rng)
         if learned is None:
             return self._replace(failures=self.failures + bool(need)), None
-        return self._replace(maps=self.maps + 1, groups=tuple(learned.groups)), learned.transform
+        transform, groups = learned
+        hyperparameters = transform.hyperparameters if isinstance(transform, Field) else None
+        return type(self)(self.maps + 1, self.failures, tuple(groups), hyperparameters), transform
 
     def event(self, position: PyTree) -> str:
         """What the latest map does, in words."""
         labels = Layout.of(position).labels()
-        groups = listing([_in_words(group, labels) for group in self.groups])
-        return f"{'learned a' if self.maps == 1 else 'refitted the'} map that rescales {groups}."
+        if (given := self.hyperparameters) is None:
+            action = f"rescales {listing([_in_words(group, labels) for group in self.groups])}"
+        else:
+            latents = _variables(np.delete(np.arange(len(labels)), given), labels)
+            action = f"whitens {latents} given {listing([labels[i] for i in np.sort(given)])}"
+        return f"{'learned a' if self.maps == 1 else 'refitted the'} map that {action}."
 
 
 def _need(draws: Point, kernel: Any) -> Need:
@@ -120,12 +144,13 @@ def _without_lost_chains(draws: Point) -> Point:
 
 
 def _in_words(group: Group, labels: list[str]) -> str:
-    def variables(indices: np.ndarray) -> str:
-        names = [labels[index] for index in np.unique(indices)]
-        if len(names) <= 2:
-            return listing(names)
-        whole = listing(list(dict.fromkeys(name.partition("[")[0] for name in names)))
-        return f"{len(names)} entries of {whole}"
+    scales = " and ".join(_variables(each, labels) for each in group.scales(group.members))
+    return f"{_variables(group.members, labels)} by {scales}"
 
-    scales = " and ".join(map(variables, group.scales(group.members)))
-    return f"{variables(group.members)} by {scales}"
+
+def _variables(indices: np.ndarray, labels: list[str]) -> str:
+    names = [labels[index] for index in np.unique(indices)]
+    if len(names) <= 2:
+        return listing(names)
+    whole = listing(list(dict.fromkeys(name.partition("[")[0] for name in names)))
+    return f"{len(names)} entries of {whole}"

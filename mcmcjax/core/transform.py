@@ -51,6 +51,11 @@ class Transformed(Module):
     target: Callable[[PyTree], Array]
     transform: Transform
 
+    @property
+    def unroll(self) -> int:
+        """How many evaluations a loop of known length may write out in a row."""
+        return getattr(self.target, "unroll", 1)
+
     def __call__(self, position: PyTree) -> Array:
         layout = Layout.of(position)
         x, log_jacobian = self.transform.push(layout.ravel(position))

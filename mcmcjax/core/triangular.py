@@ -27,7 +27,7 @@ class Conditional(Transform):
     slopes: Array  # (1 + hub, power of c, coordinate)
 
     def factor(self, x: Array) -> Array:
-        return _factor((self.exponents * x[..., self.scales]).sum(-2) + self.log_factor)
+        return bounded_exp((self.exponents * x[..., self.scales]).sum(-2) + self.log_factor)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         """The mean and the precision, which read only coordinates that the map leaves alone."""
@@ -70,7 +70,7 @@ class Effects(Transform):
     def _split(self, x: Array) -> tuple[list[Array], Array, Array]:
         xp = namespace(self, x)
         parts = list(xp.split(x, np.cumsum([len(self.exponents), *self.coupling.shape[::-1]]), -1))
-        precision = self.precisions + _factor(parts[0] @ self.exponents)[..., None] ** 2
+        precision = self.precisions + bounded_exp(parts[0] @ self.exponents)[..., None] ** 2
         return parts, (self.pull + parts[1] @ self.coupling.T) / precision, xp.sqrt(precision)
 
 
@@ -82,7 +82,7 @@ class Scaled(Transform):
     centre: Array
 
     def stretch(self, x: Array) -> Array:
-        return _factor(self.exponents * (x[..., self.scale] - self.centre))
+        return bounded_exp(self.exponents * (x[..., self.scale] - self.centre))
 
     def push(self, z: Array) -> tuple[Array, Scalar]:
         stretch = self.stretch(z)
@@ -152,6 +152,6 @@ class Warp(Transform):
         return changed
 
 
-def _factor(log_factor: Array) -> Array:
+def bounded_exp(log_factor: Array) -> Array:
     xp = namespace(log_factor)
     return xp.exp(xp.clip(log_factor, -_MOST_LOG_FACTOR, _MOST_LOG_FACTOR))

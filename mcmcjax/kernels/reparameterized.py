@@ -8,13 +8,19 @@ import numpy as np
 
 from mcmcjax.adaptation import adapter_for
 from mcmcjax.adaptation.adapter import Adapter, Inner
+from mcmcjax.adaptation.head import HeadCovariance
 from mcmcjax.core.arrays import Array, PyTree, cast_floats, like
 from mcmcjax.core.euclidean import EuclideanKernel, MappedPoint
+from mcmcjax.core.field import Field
 from mcmcjax.core.kernel import Fault, Kernel, Wrapper
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.noise import Noise, seed_of
 from mcmcjax.core.target import LogDensity
 from mcmcjax.core.transform import Transform, Transformed
+from mcmcjax.kernels.hmc import HMC
+
+# A hyperparameter mixes only as fast as the latents' squares, which a quarter period renews.
+_FOR_A_FIELD = {"trajectory_length": 1.7, "jitter": 0.3}
 
 
 class Reparameterized(Wrapper):
@@ -72,8 +78,9 @@ class Reparameterized(Wrapper):
             noise, Transformed(target, transform), state.inner
         )
         # The map can throw a runaway trajectory so far that the model's arithmetic overflows.
-        is_infinite = info.fault == int(Fault.INFINITE_DENSITY)
-        info = info._replace(fault=jnp.where(is_infinite, np.int8(Fault.ENERGY_ERROR), info.fault))
+        if (fault := getattr(info, "fault", None)) is not None:
+            is_infinite = fault == int(Fault.INFINITE_DENSITY)
+            info = info._replace(fault=jnp.where(is_infinite, np.int8(Fault.ENERGY_ERROR), fault))
         return like(_state(transform, inner), state), info
 
 
@@ -85,5 +92,11 @@ def _state(transform: Transform, inner: Any) -> MappedPoint:
 
 @adapter_for.register
 def _inner_adapter(kernel: Reparameterized, states: MappedPoint) -> tuple[Adapter, Kernel]:
-    adapter, inner = adapter_for(kernel.kernel, states.inner)
-    return Inner((adapter,)), kernel.replace(kernel=inner)
+    inner, head = kernel.kernel, []
+    if isinstance(kernel.transform, Field) and inner.covariance is None:
+        count = len(kernel.transform.log_scales)
+        *head, inner = HeadCovariance.start(inner, count, states.inner)
+        if isinstance(inner, HMC) and inner.num_steps is None and inner.trajectory_length is None:
+            inner = inner.replace(**_FOR_A_FIELD)
+    adapter, inner = adapter_for(inner, states.inner)
+    return Inner((*head, adapter)), kernel.replace(kernel=inner)
