@@ -12,6 +12,7 @@ import jax
 
 from mcmcjax.api.deadline import Deadline
 from mcmcjax.api.fit import Fit
+from mcmcjax.api.generative import summed_out
 from mcmcjax.api.identity import identity
 from mcmcjax.api.model import Model, Source, traceable_models
 from mcmcjax.api.problems import Interrupted, SamplingError, SamplingWarning
@@ -91,7 +92,7 @@ def sample(
         raise ValueError("Give ess or draws, not both.")
     if kernel is not None:
         check_kernel(kernel)
-    target = _target(log_density, data, constraints)
+    target = summed_out(_target(log_density, data, constraints), kernel)
     storage = None if store is None else Storage(store)
     if storage:
         seed = storage.stored_seed() if seed is None else seed
@@ -126,7 +127,7 @@ def sample(
                 _run_to_the_end(sampler, bar, storage, deadline)
                 # What looks like a fault of the density in float32 may be none in float64.
                 if model is last or not sampler.status.fault:
-                    fit = _fit(sampler, storage)
+                    fit = extendable_fit(sampler, storage)
                     break
     return _right_or_loud(fit, sampler)
 
@@ -146,17 +147,19 @@ def _run_to_the_end(
             if is_late:
                 problem = deadline.problem(step)
                 raise SamplingError(
-                    str(problem), dataclasses.replace(_fit(sampler, storage), problems=[problem])
+                    str(problem),
+                    dataclasses.replace(extendable_fit(sampler, storage), problems=[problem]),
                 )
         offer(sampler, urgent=True)
     except KeyboardInterrupt:
         # Writing takes all processes, and the others may not have been stopped.
         if storage and jax.process_count() == 1:
             storage.flush()
-        raise Interrupted(_fit(sampler, storage)) from None
+        raise Interrupted(extendable_fit(sampler, storage)) from None
 
 
-def _fit(sampler: Sampler, storage: Storage | None) -> Fit:
+def extendable_fit(sampler: Sampler, storage: Storage | None) -> Fit:
+    """The sampler's fit so far, with the means to draw more."""
     return Fit.of(sampler, functools.partial(_extend, sampler, storage and storage.bookmark()))
 
 
@@ -188,7 +191,7 @@ def _extend(sampler: Sampler, storage: Storage | None, wanted: Length, deadline:
         ):
             sampler = sampler.extended(wanted)
             _run_to_the_end(sampler, progress, storage, deadline)
-        fit = _fit(sampler, storage)
+        fit = extendable_fit(sampler, storage)
     return _right_or_loud(fit, sampler)
 
 

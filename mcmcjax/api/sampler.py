@@ -68,7 +68,7 @@ class Sampler:
     def __init__(self, model: Model, starts: Starts, settings: Settings) -> None:
         self.model, self.settings, self._position = model, settings, take(starts.positions, 0)
         rng, kernel = settings.generator(), model.source.kernel or automatic_kernel(self._position)
-        self._has_open_indices = model.check()
+        self.starts, self._has_open_indices = starts, model.check()
         self.backend = Backend(
             model, kernel, starts.positions, settings.devices, settings.warmup != 0
         )
