@@ -8,12 +8,20 @@ import jax
 import numpy as np
 
 from mcmcjax.adaptation.adapter import Adapter
-from mcmcjax.api.executor import Executor, in_thread
+from mcmcjax.api.executor import Executor
 from mcmcjax.api.host_noise import MOST_COORDINATES, host_noise
 from mcmcjax.api.model import Model
 from mcmcjax.api.placement import Placement
 from mcmcjax.api.slices import Slices
-from mcmcjax.core.arrays import PyTree, cast_floats, count_chains, count_values, take
+from mcmcjax.core.arrays import (
+    PyTree,
+    cast_floats,
+    count_chains,
+    count_values,
+    is_continuous,
+    select,
+    take,
+)
 from mcmcjax.core.euclidean import MappedPoint, Point, inner_states
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.layout import Layout
@@ -23,6 +31,7 @@ from mcmcjax.engine.blocks import Rows
 from mcmcjax.engine.chains import Chains, evaluator, initial_states
 from mcmcjax.engine.run import Run, with_adapter
 from mcmcjax.kernels.reparameterized import Reparameterized
+from mcmcjax.tracing.threads import in_thread, serving
 
 type Running = Callable[[], tuple[Chains, Rows]]  # a block under way, which a call waits for
 
@@ -39,13 +48,24 @@ class Backend(Executor):
     ) -> None:
         self.placement = placement = Placement.of(model, kernel, positions, devices)
         super().__init__(devices, placement.uses_numpy)
-        self.model, self.evaluations, self._tunes = model, 0, tunes
+        self.model, self.evaluations, self._tunes = model, model.probed, tunes
         self.first_kernel = cast_floats(kernel.with_static_loops(False), model.dtype)
         self._slices, self._place = placement.slices, placement.sharding.place
         traced = model.traced.replace(at_once=placement.at_once), model.recorded
         self.target, self.recorded = self._put(traced)
+        self.restart_count()
         self._blanks: dict[Any, Rows] = {}
         self._spent_rows: dict[Any, list[Rows]] = {}  # for the next tuning block to overwrite
+
+    def count(self, evaluations: int) -> None:
+        """Add some evaluations. Of a Python function, those that really took place are known."""
+        earlier = self._points
+        self.restart_count()
+        self.evaluations += self._points - earlier if self.model.functions else evaluations
+
+    def restart_count(self) -> None:
+        """Leave out the calls that were made since the last count, as by another run."""
+        self._points = max((function.points for function in self.model.functions), default=0)
 
     def adopt(self, run: Run) -> Run:
         """A run of NumPy arrays, where the engine expects it."""
@@ -61,13 +81,11 @@ class Backend(Executor):
 
     def evaluate(self, chains: Chains, positions: PyTree, exact: bool = False) -> Any:
         """The states at a few positions, on the host."""
-        if not exact and (states := self._standing_still(chains, positions)) is not None:
+        if not exact and (states := self._standing_still(chains, positions, True)) is not None:
             return states
         count, size, parts = count_chains(positions), self._slices.chains, []
         for first in range(0, count, size):
-            states = self._initial_states(
-                chains, take(positions, (first + np.arange(size)) % count)
-            )
+            states = self._initial_states(chains, self._padded(positions, first, size), True)
             parts.append(self.get(take, states, np.arange(min(size, count - first))))
         return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
@@ -93,14 +111,27 @@ class Backend(Executor):
             return states
         return self._initial_states(chains, positions)
 
-    def _initial_states(self, chains: Chains, positions: PyTree) -> Any:
-        self.evaluations += count_chains(positions)
+    def _padded[T](self, points: T, first: int, size: int) -> T:
+        """So many of some points. Past their end, a Python function is spared by NaN."""
+        index, count = first + np.arange(size), count_chains(points)
+        padded = take(points, index % count)
+        if not self.model.functions:
+            return padded
+        return jax.tree.map(
+            lambda u: select(index < count, u, np.nan) if is_continuous(u) else u, padded
+        )
+
+    def _initial_states(self, chains: Chains, positions: PyTree, probes: bool = False) -> Any:
         positions = self._place(cast_floats(positions, self.model.dtype), 0)
         arguments = chains._replace(states=None), self.target, positions
-        states = self.compiled(initial_states, *arguments)(*arguments)
+        task = functools.partial(self.compiled(initial_states, *arguments), *arguments)
+        states = serving(self.model.functions, task, probes)
+        self.count(count_chains(positions))
         return jax.device_get(states) if self.uses_numpy else states
 
-    def _standing_still(self, chains: Chains, positions: PyTree) -> Point | None:
+    def _standing_still(
+        self, chains: Chains, positions: PyTree, probes: bool = False
+    ) -> Point | None:
         """The states from steps of no length, if tuning blocks can make those.
 
         That saves compiling the density twice. It gives -inf wherever a chain cannot stand.
@@ -111,7 +142,6 @@ class Backend(Executor):
         positions = cast_floats(positions, self.model.dtype)
         if (blank := chains.kernel.unevaluated(self.model.target, positions)) is None:
             return None
-        self.evaluations += count
         still = chains._replace(states=take(blank, np.arange(self._slices.chains) % count))
         still = with_adapter(still) if chains.states is None else still
         still = still._replace(kernel=still.kernel.standing_still())
@@ -119,16 +149,17 @@ class Backend(Executor):
         self.compiled(blocks.tuning_block, part, *others)
 
         def piece(first: int) -> Point:
-            own = part._replace(states=take(blank, np.arange(first, first + width) % count))
+            own = part._replace(states=self._padded(blank, first, width))
             return jax.tree.map(np.asarray, blocks.tuning_block(own, *others)[0].states)
 
         firsts = range(0, count, width)
         if len(self._slices.firsts) == 1:
-            ends = list(map(piece, firsts))
+            ends = serving(self.model.functions, lambda: list(map(piece, firsts)), probes)
         else:
             ends = [
                 task.result() for task in [in_thread(functools.partial(piece, c)) for c in firsts]
             ]
+        self.count(count)
         return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *ends)
 
     def blank_rows(self, chains: Chains) -> Rows:
@@ -197,7 +228,8 @@ class Backend(Executor):
             return jax.block_until_ready(block(*call, **keywords))
 
         self.compiled(block, *calls[0], **keywords)
-        started = [block(*calls[0], **keywords)] if len(calls) == 1 else []
+        first = functools.partial(block, *calls[0], **keywords)
+        started = [serving(self.model.functions, first)] if len(calls) == 1 else []
         tasks = [] if started else [in_thread(functools.partial(finished, call)) for call in calls]
 
         def wait() -> tuple[Chains, Rows]:

@@ -4,14 +4,15 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import jax
 import numpy as np
 
-from mcmcjax.core.machine import count_cores, fetch, one_blas_thread
+from mcmcjax.core.machine import fetch, one_blas_thread
 from mcmcjax.tracing.cache import per_model
+from mcmcjax.tracing.threads import in_thread
 
 _QUICK_OPTIONS: dict[str | None, dict[str, Any]] = {
     "cpu": {"xla_backend_optimization_level": 0},
@@ -73,25 +74,6 @@ class Executor:
         return self._compilations[key]
 
 
-def in_thread[T](task: Callable[[], T]) -> Future[T]:
-    """Start a task with JAX's present settings, of which each thread has its own."""
-    settings: list[Any] = [jax.enable_x64, jax.default_matmul_precision, jax.default_device]
-    contexts = [setting(setting.value) for setting in settings]
-
-    def run() -> T:
-        with contextlib.ExitStack() as stack, np.errstate(all="ignore"):
-            for context in contexts:
-                stack.enter_context(context)
-            return task()
-
-    return _threads().submit(run)
-
-
 @functools.cache
 def _jitted(function: Callable[..., Any], quickly_for: str | None) -> Any:
     return per_model(function, compiler_options=_QUICK_OPTIONS.get(quickly_for))
-
-
-@functools.cache
-def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(count_cores() + 2, thread_name_prefix="mcmcjax")

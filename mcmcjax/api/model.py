@@ -20,7 +20,7 @@ from mcmcjax.core.target import Target
 from mcmcjax.tracing import casts, entries
 from mcmcjax.tracing.advice import explaining
 from mcmcjax.tracing.broadcasts import check_broadcasts
-from mcmcjax.tracing.fingerprint import digest
+from mcmcjax.tracing.fingerprint import code_digest, digest
 from mcmcjax.tracing.gradients import check_gradient
 from mcmcjax.tracing.indices import check_indices, trial_positions
 from mcmcjax.tracing.jaxprs import equations
@@ -28,6 +28,7 @@ from mcmcjax.tracing.overflow import check_overflow
 from mcmcjax.tracing.program import Program
 from mcmcjax.tracing.saturation import saturated
 from mcmcjax.tracing.target import TracedTarget, describe_kernel
+from mcmcjax.tracing.threads import PythonCode
 
 _VECTORS_OF_A_KERNEL = 16
 
@@ -81,6 +82,7 @@ class Model:
     exact: Program | None  # the density in float64, if it can be traced so
     rounded: tuple[np.ndarray, ...]  # entries of the data that came in float32, too coarsely
     opaque_values: Any  # the density at fixed points, if it calls Python code that no trace sees
+    probed: int = 0  # at how many points that has evaluated a Python function
 
     @classmethod
     def of(cls, source: Source, dtype: np.dtype, exact: Model | None = None) -> Self:
@@ -100,15 +102,27 @@ class Model:
                 recorded = recorded_program(source.observe, target, position)
         reference = exact.traced.density if exact else traced.density if dtype == FLOAT64 else None
         rounded = exact.rounded if exact else casts.already_rounded(given, traced.density)
-        opaque_values = None
+        opaque_values, probed = None, 0
         if traced.density.has_callback():
             opaque_values = casts.log_densities(traced.density, trial_positions(target, position))
+        if functions := traced.density.python_functions():
+            code = code_digest(*(source for each in functions for source in each.sources))
+            opaque_values, probed = (opaque_values, code), len(opaque_values)
         source = dataclasses.replace(source, target=target, position=position)
-        return cls(source, dtype, traced, recorded, reference, rounded, opaque_values)
+        return cls(source, dtype, traced, recorded, reference, rounded, opaque_values, probed)
 
     @property
     def target(self) -> Target:
         return self.source.target
+
+    @functools.cached_property
+    def functions(self) -> tuple[PythonCode, ...]:
+        """The results of `from_function` that the density calls."""
+        return self.traced.density.python_functions()
+
+    @property
+    def has_gradient(self) -> bool:
+        return all(function.has_gradient for function in self.functions)
 
     @functools.cached_property
     def size(self) -> int:
@@ -137,7 +151,7 @@ class Model:
     def saturated(self) -> Program | None:
         """The density without overflow and underflow, if it can have any."""
         with working_precision(self.dtype):
-            return saturated(self.traced.density)
+            return None if self.functions else saturated(self.traced.density)
 
     def check(self) -> bool:
         """Refuse a density that JAX would read otherwise than it is meant.
@@ -146,7 +160,7 @@ class Model:
         """
         check_broadcasts(self.traced.density, self.target)
         positions = trial_positions(self.target, self.source.position)
-        if self.dtype == FLOAT64:
+        if self.dtype == FLOAT64 and not self.functions:
             check_overflow(self.traced.density, self.target, positions)
         if self.traced.gradient and getattr(self.source.kernel, "uses_gradient", True):
             check_gradient(self.traced.density, self.traced.gradient, positions)

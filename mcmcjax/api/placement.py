@@ -27,6 +27,7 @@ _MOST_SAMPLING_ROWS, _USUAL_STEPS = 1 << 15, 16
 # which take well under a second, so that Ctrl-C and checkpoints need not wait.
 _VALUES_PER_BLOCK = {True: 1 << 20, False: 1 << 23}
 _WORK_PER_BLOCK = {True: 1 << 28, False: 1 << 34}
+_PYTHON_BATCHES = 16  # in a block, since what they cost is not known
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +54,8 @@ class Placement:
             chains * at_once * sweep * model.work // _LEAST_WORK_FOR_A_CORE,
             chains // _LEAST_CHAINS_FOR_A_CORE,
         )
-        slices = Slices(chains, math.ceil(chains / max(threads, 1)))
+        # A Python function gets all chains in one batch, and may not be safe in threads.
+        slices = Slices(chains, math.ceil(chains / (1 if model.functions else max(threads, 1))))
 
         # CPU devices and threads all draw on the same memory.
         sharers = len(slices.firsts) * (len(devices) if on_cpu else 1)
@@ -63,10 +65,13 @@ class Placement:
         groups = math.ceil(math.ceil(slices.width / len(devices)) / max(room // at_once, 1))
         sharding = Sharding.over(devices, groups) if len(devices) > 1 else Sharding(None, groups)
 
-        uses_numpy = on_one_cpu and chains < _LEAST_CHAINS_ON_A_DEVICE
+        uses_numpy = on_one_cpu and (chains < _LEAST_CHAINS_ON_A_DEVICE or bool(model.functions))
         observed = chains * model.recorded.size if model.recorded and not uses_numpy else 0
         most = room if at_once > room else None
-        return cls(on_cpu, uses_numpy, slices, sharding, most, chains * model.work, observed)
+        work = (
+            _WORK_PER_BLOCK[on_cpu] // _PYTHON_BATCHES if model.functions else chains * model.work
+        )
+        return cls(on_cpu, uses_numpy, slices, sharding, most, work, observed)
 
     def tuning_rows(self, chains: Chains) -> int:
         rows = _VALUES_PER_BLOCK[self.on_cpu] // count_values(chains.states)

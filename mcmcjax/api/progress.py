@@ -56,6 +56,9 @@ class Progress:
             bar.reset()
             bar.n = bar.initial = bar.last_print_n = step.done - tally.steps if step.expected else 0
         self._divergences += tally.faults[Fault.ENERGY_ERROR]
+        if not tally.steps:
+            bar.set_postfix_str("climbing")
+            return
         acceptance = tally.acceptance / tally.steps
         parts = f"accept {acceptance:.2f}", f"diverged {self._divergences}", step.convergence
         bar.set_postfix_str(", ".join(filter(None, parts)), refresh=is_new)

@@ -40,14 +40,19 @@ class Remedies(NamedTuple):
     left: tuple[Remedy, ...] = ()
     last: Remedy | None = None
     jumps: int = 0  # how many more times the run may take up a new sketch of the modes
+    has_gradient: bool = True
 
     @classmethod
-    def of(cls, kernel: Kernel | None, position: PyTree, settings: Settings) -> Self:
+    def of(
+        cls, kernel: Kernel | None, position: PyTree, settings: Settings, has_gradient: bool = True
+    ) -> Self:
         if settings.warmup == 0 or not (kernel is None or settings.length.draws is None):
             return cls()
         parts = trajectory_kernels(kernel or automatic_kernel(position))
-        has_open_aim = bool(parts) and (
-            kernel is None or all(k.target_acceptance is None for k in parts)
+        has_open_aim = (
+            has_gradient
+            and bool(parts)
+            and (kernel is None or all(k.target_acceptance is None for k in parts))
         )
         allowed: dict[Remedy, bool] = {
             "caution": has_open_aim or (isinstance(kernel, Tempering) and kernel.kernel is None),
@@ -55,7 +60,7 @@ class Remedies(NamedTuple):
             "retuning": settings.warmup is None,
         }
         left = tuple(remedy for remedy, is_allowed in allowed.items() if is_allowed)
-        return cls(left, None, _MOST_SKETCHES if kernel is None else 0)
+        return cls(left, None, _MOST_SKETCHES if kernel is None else 0, has_gradient)
 
     @property
     def thoroughness(self) -> int:
@@ -71,7 +76,8 @@ class Remedies(NamedTuple):
         rough = listing([f"{weight:.2g}" for weight in sorted(weights, reverse=True)])
         event = f"added jumps between {len(weights)} modes or tails, of rough weights {rough}."
         # The trouble so far may have come from the modes, so the other remedies start afresh.
-        return type(self)(("caution", "halving"), "jumps", self.jumps - 1), event
+        left: tuple[Remedy, ...] = ("caution", "halving") if self.has_gradient else ("retuning",)
+        return self._replace(left=left, last="jumps", jumps=self.jumps - 1), event
 
     def after(self, health: Health, least_length: int) -> tuple[Self, str] | None:
         """The remedies once one has been chosen for the draws so far, and that event in words."""
@@ -88,7 +94,7 @@ class Remedies(NamedTuple):
         # Each change tunes again, so the automatic sampler has no further use for a retuning.
         used = {remedy, "retuning"} if "halving" in self.left else {remedy}
         left = tuple(other for other in self.left if other not in used)
-        return type(self)(left, remedy, self.jumps), f"{_ACTIONS[remedy]}, for {_SYMPTOMS[kind]}."
+        return self._replace(left=left, last=remedy), f"{_ACTIONS[remedy]}, for {_SYMPTOMS[kind]}."
 
 
 def _trouble(health: Health, least_length: int) -> str | None:

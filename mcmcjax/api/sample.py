@@ -92,7 +92,7 @@ def sample(
         raise ValueError("Give ess or draws, not both.")
     if kernel is not None:
         check_kernel(kernel)
-    target = summed_out(_target(log_density, data, constraints), kernel)
+    target = summed_out(as_target(log_density, data, constraints), kernel)
     storage = None if store is None else Storage(store)
     if storage:
         seed = storage.stored_seed() if seed is None else seed
@@ -109,6 +109,11 @@ def sample(
         contextlib.ExitStack() as held,
     ):
         *_, last = models = traceable_models(source, dtype)
+        if last.functions:
+            # The chains stay beside a Python function, where float64 costs nothing.
+            settings = dataclasses.replace(settings, devices=jax.local_devices(backend="cpu")[:1])
+            held.enter_context(settings.scope())
+            models = models if dtype else [last]
         if chains is None and starts is None:
             first_points = first_points.repeated(
                 default_chains(last.footprint, len(settings.devices))
@@ -124,7 +129,7 @@ def sample(
                 identify = functools.partial(identity, model, first_points, settings)
                 if storage and not storage.resume(sampler, identify, held):
                     continue
-                _run_to_the_end(sampler, bar, storage, deadline)
+                run_to_the_end(sampler, bar, storage, deadline)
                 # What looks like a fault of the density in float32 may be none in float64.
                 if model is last or not sampler.status.fault:
                     fit = extendable_fit(sampler, storage)
@@ -132,7 +137,7 @@ def sample(
     return _right_or_loud(fit, sampler)
 
 
-def _run_to_the_end(
+def run_to_the_end(
     sampler: Sampler, progress: Progress, storage: Storage | None, deadline: Deadline
 ) -> None:
     """On Ctrl-C or at the deadline, raise an error that holds what was drawn."""
@@ -190,12 +195,12 @@ def _extend(sampler: Sampler, storage: Storage | None, wanted: Length, deadline:
             storage.continuing() if storage else contextlib.nullcontext(),
         ):
             sampler = sampler.extended(wanted)
-            _run_to_the_end(sampler, progress, storage, deadline)
+            run_to_the_end(sampler, progress, storage, deadline)
         fit = extendable_fit(sampler, storage)
     return _right_or_loud(fit, sampler)
 
 
-def _target(log_density: Any, data: PyTree, constraints: PyTree) -> Target:
+def as_target(log_density: Any, data: PyTree, constraints: PyTree) -> Target:
     if not isinstance(log_density, Target):
         return Target(log_density, data, constraints)
     if data is not None or constraints is not None:

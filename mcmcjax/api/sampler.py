@@ -14,6 +14,7 @@ import numpy as np
 from mcmcjax.adaptation.adapter import Adapter
 from mcmcjax.adaptation.triangular import Need
 from mcmcjax.adaptation.window import Phase
+from mcmcjax.api import ascent
 from mcmcjax.api.backend import Backend, Running
 from mcmcjax.api.checks.edges import find_mass_at_a_bound
 from mcmcjax.api.checks.faults import find_fault, read_block
@@ -27,12 +28,13 @@ from mcmcjax.api.progress import Step
 from mcmcjax.api.record import Record
 from mcmcjax.api.remedies import Remedies
 from mcmcjax.api.reparameterization import Searches, some_draws
-from mcmcjax.api.settings import Length, Settings, default_budget
+from mcmcjax.api.settings import Length, Settings, default_budget, python_budget
 from mcmcjax.api.starts import Starts
 from mcmcjax.api.status import Status
+from mcmcjax.api.survey.sketch import Sketch
 from mcmcjax.api.survey.survey import Survey
 from mcmcjax.api.tuning import Reading
-from mcmcjax.core.arrays import cast_floats, take
+from mcmcjax.core.arrays import PyTree, cast_floats, take
 from mcmcjax.core.euclidean import completed
 from mcmcjax.core.kernel import Fault, Kernel
 from mcmcjax.core.machine import fetch
@@ -49,7 +51,8 @@ from mcmcjax.engine.run import (
     with_adapter,
 )
 from mcmcjax.engine.schedule import Schedule
-from mcmcjax.kernels.automatic import automatic_kernel, cautious
+from mcmcjax.kernels.automatic import automatic_kernel, cautious, kernel_without_gradients
+from mcmcjax.kernels.fitted_metropolis import FittedMetropolis
 from mcmcjax.kernels.jumps import ModeJumps
 from mcmcjax.kernels.reparameterized import Reparameterized
 from mcmcjax.tracing.advice import explaining
@@ -67,11 +70,9 @@ class Sampler:
 
     def __init__(self, model: Model, starts: Starts, settings: Settings) -> None:
         self.model, self.settings, self._position = model, settings, take(starts.positions, 0)
-        rng, kernel = settings.generator(), model.source.kernel or automatic_kernel(self._position)
+        rng, kernel = settings.generator(), self._plain_kernel()
+        self.backend = self._new_backend(kernel, starts.positions)
         self.starts, self._has_open_indices = starts, model.check()
-        self.backend = Backend(
-            model, kernel, starts.positions, settings.devices, settings.warmup != 0
-        )
         seed = rng.integers(2**32, size=2, dtype=np.uint32)
         chains = Chains(
             seed,
@@ -84,20 +85,27 @@ class Sampler:
             self.run = Run(chains._replace(states=states), starts.superchains, states.position)
             self._use_kernel(chains.kernel)
             self.record = Record.empty(self.backend, self.run, settings.keep)
-        remedies = Remedies.of(model.source.kernel, self._position, settings)
+        remedies = Remedies.of(model.source.kernel, self._position, settings, model.has_gradient)
         self.status = Status(Goal.of(settings.length, self.record, settings.thin), remedies)
         if settings.warmup != 0:
             init = self._position if starts.disperse else None
             self.status.survey = Survey.start(self.backend, self.run.chains, init)
+            is_small = self.run.chains.dimension <= ascent.MOST_COORDINATES
+            self.status.must_ascend = isinstance(kernel, FittedMetropolis) and is_small
         if settings.reparameterize:
             self.status.searches = Searches.of(model.source.kernel, states, settings.warmup)
         (self.start_sampling if settings.warmup == 0 else self.start_warm_up)()
+
+    def _new_backend(self, kernel: Kernel, positions: PyTree) -> Backend:
+        tunes = self.settings.warmup != 0
+        return Backend(self.model, kernel, positions, self.settings.devices, tunes)
 
     def steps(self) -> Iterator[Step]:
         """Warm up and draw, again if trouble calls for it, pausing after every block."""
         while (stage := self.status.stage) != "done":
             since = self._seconds()
-            for step in self._one_window() if stage == "warmup" else self._up_to_a_check():
+            work = self._one_window if stage == "warmup" else self._up_to_a_check
+            for step in self._ascend() if self.status.must_ascend else work():
                 self.status.charge(stage, (now := self._seconds()) - since)
                 since = now
                 yield step
@@ -119,13 +127,14 @@ class Sampler:
             Remedies(),
             Goal.of(wanted, self.record, self.settings.thin),
         )
+        twin.backend.restart_count()
         twin._plan_draws(spent=self.backend.evaluations)
         return twin
 
     def change_kernel(self) -> None:
         """Go on from the same positions with the kernel that the status calls for."""
         status, chains = self.status, self.run.chains
-        kernel = self.model.source.kernel or automatic_kernel(self._position, status.is_halving)
+        kernel = self._plain_kernel(status.is_halving)
         if status.jumps and status.survey.sketch:
             kernel = ModeJumps(kernel, status.survey.sketch.mixture)
         if status.transform:
@@ -136,6 +145,13 @@ class Sampler:
             states = self.backend.states_at(fresh, fetch(chains.states).position)
             self.run = self.run._replace(chains=fresh._replace(states=states))
         self._use_kernel(kernel)
+
+    def _plain_kernel(self, is_halving: bool = False) -> Kernel:
+        if self.model.source.kernel:
+            return self.model.source.kernel
+        if self.model.has_gradient:
+            return automatic_kernel(self._position, is_halving)
+        return kernel_without_gradients(self._position)
 
     def _use_kernel(self, kernel: Kernel) -> None:
         chains = self.run.chains._replace(kernel=kernel, adapter=Adapter())
@@ -160,8 +176,9 @@ class Sampler:
         backend.prepare(self._end_window, self.run, backend.evaluator(self.run.chains))
 
     def start_sampling(self) -> None:
-        # Only the automatic sampler answers streaks of rejections.
-        begin = _start_with_streaks if self.model.source.kernel is None else start_sampling
+        # Only the automatic sampler's trajectories answer streaks of rejections.
+        follows_streaks = self.model.source.kernel is None and self.model.has_gradient
+        begin = _start_with_streaks if follows_streaks else start_sampling
         self.run = self.backend.call(begin, self.run, self.backend.blank_rows(self.run.chains))
         self.record = dataclasses.replace(self.record, run=self.run)
         self.status.goal = Goal.of(self.status.goal.wanted, self.record, self.settings.thin)
@@ -177,7 +194,26 @@ class Sampler:
     def _budget(self, is_open_ended: bool) -> float:
         """The evaluations to spend. A length that the caller fixed has no default limit."""
         default = default_budget(self.run.chains.size, self.model.size)
+        if self.model.functions:
+            default = python_budget(self.run.chains.size, self.run.chains.dimension)
         return self.status.goal.wanted.max_evaluations or (default if is_open_ended else math.inf)
+
+    def _ascend(self) -> Iterator[Step]:
+        """Put the chains near the peaks above their starts, with a kernel that suits those."""
+        status, backend, chains = self.status, self.backend, self.run.chains
+        rng = np.random.default_rng(chains.seed)
+        peaks = yield from ascent.find_peaks(backend, chains, status.limit)
+        status.must_ascend = False
+        if peaks is None:
+            return
+        states = ascent.states_around(backend, chains, peaks, rng)
+        kernel = cast_floats(
+            chains.kernel.around(peaks.means[0], peaks.factors[0]), self.model.dtype
+        )
+        self.run = self.run._replace(chains=chains._replace(kernel=kernel, states=states))
+        if len(peaks.means) > 1 and (change := status.remedies.for_jumps(Sketch(peaks))):
+            status.survey = status.survey._replace(sketch=Sketch(peaks))
+            self._start_over(*change)
 
     def _one_window(self) -> Iterator[Step]:
         status, backend = self.status, self.backend
@@ -368,13 +404,14 @@ class Sampler:
             block, steps, running = Block(rows, count), steps - count, None
             status.clock += count
             # The next block runs while the host looks at this one, unless the budget is near.
-            if phase == Phase.SAMPLE and steps and self._affordable_steps() > 8 * count:
+            can_overlap = phase == Phase.SAMPLE and not self.model.functions
+            if can_overlap and steps and self._affordable_steps() > 8 * count:
                 count = self._block_steps(steps, length)
                 running = launch(ended, status.clock, count)
 
             self.run, reading = read_block(backend, self.run._replace(chains=ended), block)
             tally = Tally().plus(reading.tally)
-            backend.evaluations += tally.evaluations * ended.size
+            backend.count(tally.evaluations * ended.size)
             status.evaluations_per_step = max(tally.evaluations / tally.steps, 1.0)
             if not status.fault:
                 status.fault = find_fault(

@@ -103,6 +103,11 @@ def default_budget(chains: int, model_size: int) -> int:
     return max(100_000 * chains, 10**11 // (200 + model_size))
 
 
+def python_budget(chains: int, dimension: int) -> int:
+    """The same for a Python function, which is far slower and often has no gradient."""
+    return chains * max(100_000, 5000 * dimension)
+
+
 def _optional_count(name: str, value: Any, minimum: int) -> int | None:
     return None if value is None else whole_number(name, value, minimum)
 

@@ -23,6 +23,7 @@ class Status:
     limit: float = math.inf  # of the evaluations
     clock: int = 0
     evaluations_per_step: float = 1.0  # of one chain, in the latest block
+    must_ascend: bool = False  # to the peaks, before the first window
     is_halving: bool = False
     jumps: bool = False  # between the components of the survey's mixture
     transform: Composed | None = None  # the learned map, if the kernel moves through one

@@ -4,17 +4,20 @@ from typing import Any
 
 import jax
 
-from mcmcjax.core.arrays import PyTree, is_continuous, rebuild
+from mcmcjax.adaptation.covariance import DENSE_LIMIT
+from mcmcjax.core.arrays import PyTree, count_values, is_continuous, rebuild
 from mcmcjax.core.constraint import Integer
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.layout import named_leaves
 from mcmcjax.core.target import Density
 from mcmcjax.kernels.enumerate import Enumerate
+from mcmcjax.kernels.fitted_metropolis import FittedMetropolis
 from mcmcjax.kernels.gibbs import Gibbs
 from mcmcjax.kernels.halving import HalvingHMC
 from mcmcjax.kernels.harmonic import HarmonicHMC
 from mcmcjax.kernels.hmc import HMC
 from mcmcjax.kernels.nuts import NUTS
+from mcmcjax.kernels.random_walk import RandomWalk
 
 AUTOMATIC_ACCEPTANCE, CAUTIOUS_ACCEPTANCE = 0.8, 0.95
 
@@ -47,6 +50,14 @@ def automatic_kernel(position: PyTree, halving: bool = False) -> Kernel:
     if all(map(is_continuous, jax.tree.leaves(position))):
         return HarmonicHMC()
     return kernel_for(position, HMC(target_acceptance=AUTOMATIC_ACCEPTANCE))
+
+
+def kernel_without_gradients(position: PyTree) -> Kernel:
+    """The automatic sampler for a density that has none."""
+    is_real = all(map(is_continuous, jax.tree.leaves(position)))
+    if is_real and count_values(position) <= DENSE_LIMIT:
+        return FittedMetropolis()
+    return kernel_for(position, RandomWalk())
 
 
 def trajectory_kernels(kernel: Kernel) -> list[HMC | NUTS]:

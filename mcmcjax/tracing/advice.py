@@ -47,8 +47,9 @@ _ADVICE_BY_MESSAGE = {
         "`jax.custom_batching.sequential_vmap`"
     ),
     "callbacks do not support JVP": (
-        "calls back to Python, which gives no gradient. Add one with `jax.custom_jvp`, or use a "
-        "kernel that needs none, such as mj.RandomWalk()"
+        "calls back to Python, which gives no gradient. Add one with `jax.custom_jvp` or "
+        "mj.from_function(f, gradient=...), or use a kernel that needs none, such as "
+        "mj.RandomWalk()"
     ),
     r"Labelled|__jax_array__|\bFrame\b|datetime64|timedelta64": (
         "computes with dates, a column of text or a whole data frame. Take numbers from them "
@@ -61,19 +62,28 @@ _ADVICE_BY_MESSAGE = {
     ),
 }
 
+_WITHOUT_JAX = (
+    " Or keep it as it is, in plain Python or NumPy: mj.sample(mj.from_function(log_density), ...)."
+)
+# What plain Python does to JAX's arrays in other ways than converting them.
+_SIGNS_OF_NUMPY = r"Tracer|[Tt]raced|JAX arrays are immutable|array element with a sequence"
+
 
 @contextlib.contextmanager
 def explaining(what: str) -> Iterator[None]:
     """Raise a `TypeError` with advice, about the function that `what` names."""
+    other_way = _WITHOUT_JAX * (what == "The log density")
     try:
         yield
     except tuple(_ADVICE) as error:
         advice = next(text for kind, text in _ADVICE.items() if isinstance(error, kind))
-        raise TypeError(f"{what} {advice}.") from error
+        raise TypeError(f"{what} {advice}.{other_way}") from error
     except (TypeError, IndexError, AttributeError, ValueError, NotImplementedError) as error:
         for sign, advice in _ADVICE_BY_MESSAGE.items():
             if re.search(sign, str(error)):
                 raise TypeError(f"{what} {advice}. ({error})") from error
+        if other_way and re.search(_SIGNS_OF_NUMPY, str(error)):
+            raise TypeError(f"{what} cannot be traced by JAX: {error}{other_way}") from error
         raise
 
 

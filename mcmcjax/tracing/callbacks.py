@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from mcmcjax.tracing.jaxprs import bind, forms
+from mcmcjax.tracing.threads import PythonCode
 
 CALLBACKS = ("pure_callback", "io_callback")
 _WORD = np.dtype("uint32")
@@ -44,6 +45,14 @@ def in_full_precision(equation: JaxprEqn) -> JaxprEqn:
 
     (wrapped,) = jax.make_jaxpr(call)(*inputs).eqns
     return wrapped.replace(invars=equation.invars, outvars=equation.outvars)
+
+
+def python_code(equation: JaxprEqn) -> PythonCode | None:
+    """The result of `from_function` that an equation calls back, if any."""
+    called = equation.params.get("callback")
+    for name in "callback", "callback_func", "function":  # our wrapper, JAX's, and ours again
+        called = getattr(called, name, called)
+    return called if isinstance(called, PythonCode) else None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -98,7 +98,8 @@ def log_densities(program: Program, positions: PyTree) -> np.ndarray:
         precision.working_precision(precision.FLOAT64 if is_wide else precision.FLOAT32),
         jax.default_device("cpu") if needs_cpu else contextlib.nullcontext(),
     ):
-        return np.asarray(_log_densities(*jax.device_get((program, positions))))
+        evaluate = Program.each if program.python_functions() else _log_densities
+        return np.asarray(evaluate(*jax.device_get((program, positions))))
 
 
 def spread_evenly(positions: PyTree) -> PyTree:

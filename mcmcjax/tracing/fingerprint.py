@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import inspect
 import numbers
 import re
 import types
@@ -94,6 +95,48 @@ def digest(values: PyTree) -> str:
         total.update(f"{array.dtype}{array.shape}".encode())
         total.update(array.ravel().view(np.uint8).data)
     return total.hexdigest()
+
+
+def code_digest(*functions: Any) -> str:
+    """A hash of the bytecode of some callables, and of what they name from their own modules.
+
+    The values of variables are left out, since a function may count its calls or fill a cache.
+    """
+    lines: list[str] = []
+    seen: dict[int, Any] = {}
+
+    def read(code: types.CodeType) -> set[str]:
+        lines.append(f"{code.co_code.hex()}{code.co_names}")
+        names = set(code.co_names)
+        for constant in code.co_consts[bool(code.co_flags & inspect.CO_HAS_DOCSTRING) :]:
+            if isinstance(constant, types.CodeType):
+                names |= read(constant)
+            else:  # The order of a set differs between processes.
+                is_set = isinstance(constant, frozenset)
+                lines.append(repr(sorted(map(repr, constant)) if is_set else constant))
+        return names
+
+    def visit(value: Any, module: str | None) -> None:
+        owner = type(value.__self__ if isinstance(value, types.MethodType) else value)
+        if isinstance(value, functools.partial):
+            return visit(value.func, module)
+        function = getattr(value, "__func__", value)
+        function = getattr(function, "__wrapped__", function)
+        if callable(function) and not isinstance(function, types.FunctionType | type):
+            function = owner.__call__
+        is_new = isinstance(function, types.FunctionType) and id(function) not in seen
+        if is_new and module in (None, function.__module__):
+            seen[id(function)] = function
+            for name in sorted(read(function.__code__)):
+                visit(function.__globals__.get(name), function.__module__)
+                visit(getattr(owner, name, None), function.__module__)
+            for cell in function.__closure__ or ():
+                visit(_contents(cell), None)
+        return None
+
+    for function in functions:
+        visit(function, None)
+    return digest(lines)
 
 
 def _is_part_of_jax(value: Any) -> bool:

@@ -10,6 +10,7 @@ from mcmcjax.core.arrays import PyTree, is_continuous
 from mcmcjax.core.layout import Layout
 from mcmcjax.tracing.cache import per_model
 from mcmcjax.tracing.program import Program
+from mcmcjax.tracing.threads import serving
 
 _MOST_COORDINATES, _STEP = 32, 1e-3
 # A rough gradient only slows the chains. One that is this far off stops them.
@@ -22,8 +23,9 @@ def check_gradient(density: Program, gradient: Program, positions: PyTree) -> No
         return
     layout = Layout.of(positions, batch_axes=1)
     chosen = np.unique(np.linspace(0, layout.size - 1, _MOST_COORDINATES).astype(int))
+    arguments = density, gradient, layout, layout.ravel(positions), chosen
     given, coarse, fine = jax.device_get(
-        _slopes(density, gradient, layout, layout.ravel(positions), chosen)
+        serving(density.python_functions(), lambda: _slopes(*arguments), probes=True)
     )
     # Two step sizes agree where round-off and jumps play no part.
     is_reliable = (np.abs(coarse - fine) < 0.05 * np.abs(fine)) & np.isfinite(given)
@@ -33,7 +35,7 @@ def check_gradient(density: Program, gradient: Program, positions: PyTree) -> No
         raise ValueError(
             f"The gradient for {layout.labels()[chosen[index]]} is {given[point, index]:.4g} at a "
             f"point near the start, where a finite difference gives {fine[point, index]:.4g}. "
-            "Check the rule of each `jax.custom_jvp` and `jax.custom_vjp` in the density."
+            "Check `gradient=`, or the rule of each `jax.custom_jvp` and `jax.custom_vjp`."
         )
 
 
@@ -41,13 +43,18 @@ def check_gradient(density: Program, gradient: Program, positions: PyTree) -> No
 def _slopes(
     density: Program, gradient: Program, layout: Layout, points: jax.Array, chosen: jax.Array
 ) -> Any:
+    def each(function: Any, items: jax.Array) -> Any:
+        # A Python function gets whole batches, which a pool can share. Else this saves memory.
+        is_batched = density.python_functions()
+        return jax.vmap(function)(items) if is_batched else jax.lax.map(function, items)
+
     def at(x: jax.Array) -> Any:
         def differences(index: jax.Array) -> jax.Array:
             steps = _STEP * jnp.maximum(jnp.abs(x[index]), 1) * jnp.array([4, -4, 1, -1], x.dtype)
-            values = jax.lax.map(lambda step: density(layout.unravel(x.at[index].add(step))), steps)
+            values = each(lambda step: density(layout.unravel(x.at[index].add(step))), steps)
             return (values[::2] - values[1::2]) / (2 * steps[::2])
 
         slopes = jnp.concatenate([slope.ravel() for slope in gradient(layout.unravel(x))[1]])
-        return slopes[chosen], *jax.lax.map(differences, chosen).T
+        return slopes[chosen], *each(differences, chosen).T
 
-    return jax.lax.map(at, points)
+    return each(at, points)

@@ -19,9 +19,10 @@ from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 from mcmcjax.core.arrays import PyTree, is_traced, rebuild
 from mcmcjax.core.module import Module
 from mcmcjax.tracing.cache import per_model
-from mcmcjax.tracing.callbacks import CALLBACKS, in_full_precision
+from mcmcjax.tracing.callbacks import CALLBACKS, in_full_precision, python_code
 from mcmcjax.tracing.fingerprint import Fingerprint, digest, fingerprint
 from mcmcjax.tracing.jaxprs import equations, forms, is_jax_file, nested, rewritten, variables
+from mcmcjax.tracing.threads import PythonCode, serving
 
 # A new value makes JAX trace again the user's own `jit` functions and the bodies of their loops.
 _attempt = jax.make_user_context()
@@ -64,7 +65,8 @@ class Program(Module):
 
     def each(self, argument: PyTree) -> PyTree:
         """The results for a batch along the leading axis, compiled."""
-        return _each(self, argument)
+        functions = () if is_traced(self, argument) else self.python_functions()
+        return serving(functions, lambda: _each(self, argument), probes=True)
 
     @property
     def size(self) -> int:
@@ -98,6 +100,11 @@ class Program(Module):
     def has_callback(self) -> bool:
         """Whether Python code computes a part of the result while the program runs."""
         return any(equation.primitive.name in CALLBACKS for equation in equations(self.code.jaxpr))
+
+    def python_functions(self) -> tuple[PythonCode, ...]:
+        """The results of `from_function` that it calls."""
+        found = filter(None, map(python_code, equations(self.code.jaxpr)))
+        return tuple(dict.fromkeys(found))
 
     def has_custom_derivative(self) -> bool:
         """Whether a rule from outside JAX gives a derivative. It is code that no jaxpr shows."""

@@ -1,0 +1,131 @@
+"""Calls of the user's Python function at flat points, here or in a worker of a pool."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mcmcjax.core.arrays import PyTree, take
+from mcmcjax.core.layout import Layout, named_leaves
+
+
+class _WrongResult(TypeError):
+    """The function returned something other than a log density or its gradient."""
+
+
+class Calls(NamedTuple):
+    """All that a worker needs, in a form that can be pickled.
+
+    A result has a row for each point: the log density, and the gradient if that is asked for.
+    """
+
+    f: Callable[..., Any]
+    gradient: Any
+    data: tuple[PyTree, ...]
+    form: PyTree  # like the parameters
+    shapes: tuple[tuple[int, ...], ...]
+    kinds: tuple[np.dtype, ...]
+    with_gradient: bool
+    probes: bool
+
+    def in_turn(self, points: np.ndarray) -> np.ndarray:
+        """For a function of one point."""
+        leaves, structure = jax.tree.flatten(self._params(points))
+        results = np.full((len(points), 1 + self.with_gradient * points.shape[1]), np.nan)
+        for row, own in enumerate(zip(*leaves, strict=True)):
+            try:
+                self._fill(results[row], structure.unflatten(own))
+            except Exception as error:
+                self._pass_on(error, points[row], self._params(points[row]))
+        return results
+
+    def together(self, points: np.ndarray) -> np.ndarray:
+        """For a vectorized function."""
+        results = np.full((len(points), 1 + self.with_gradient * points.shape[1]), np.nan)
+        try:
+            self._fill(results, self._params(points))
+        except _WrongResult:
+            raise
+        except Exception as error:
+            if len(points) == 1:
+                self._pass_on(error, points[0], self._params(points))
+                return results
+            failure = error
+        else:
+            return results
+        # One at a time, the points show which of them is at fault.
+        results = np.concatenate([self.together(point[None]) for point in points])
+        if not (self.probes and np.isnan(results).any()):
+            failure.add_note(f"In the log density, at one of {self._in_words(points)}")
+            raise failure
+        return results
+
+    def _fill(self, results: np.ndarray, params: PyTree) -> None:
+        batch, slope = results.shape[:-1], None
+        # The function may change its argument in place.
+        twin = jax.tree.map(np.copy, params) if self.with_gradient else None
+        value = self.f(params, *self.data)
+        if self.gradient is True:
+            if not (isinstance(value, tuple | list) and len(value) == 2):
+                raise _WrongResult("With gradient=True, the function must return a pair.")
+            value, slope = value
+        results[..., 0] = value if isinstance(value, float) and not batch else _real(value, batch)
+        if not self.with_gradient:
+            return
+        if self.gradient is not True and np.isfinite(results[..., 0]).any():
+            slope = self.gradient(jax.tree.map(lambda v: v[()], twin), *self.data)
+        results[..., 1:] = self._flat(slope, batch) if np.isfinite(results[..., 0]).any() else 0.0
+
+    def _flat(self, slope: Any, batch: tuple[int, ...]) -> np.ndarray:
+        try:
+            parts = jax.tree.structure(self.form).flatten_up_to(slope)
+            pairs = [(np.asarray(p, float), s) for p, s in zip(parts, self.shapes, strict=True)]
+            if any(part.shape != batch + shape for part, shape in pairs):
+                raise ValueError
+        except TypeError, ValueError:
+            shapes = jax.tree.map(lambda index: batch + self.shapes[index], self.form)
+            raise _WrongResult(
+                f"The gradient must be shaped like the parameters, {shapes}, but is {slope!r}."
+            ) from None
+        return np.concatenate([part.reshape(*batch, -1) for part, _ in pairs], -1)
+
+    def _params(self, points: np.ndarray) -> PyTree:
+        params = Layout(jax.tree.structure(self.form), self.shapes).unravel(points)
+        return jax.tree.map(lambda i, leaf: leaf.astype(self.kinds[i])[()], self.form, params)
+
+    def _pass_on(self, error: Exception, point: np.ndarray, params: PyTree) -> None:
+        """Raise the error with the point, unless arithmetic fails there and it is a mere probe."""
+        if self.probes and isinstance(error, ArithmeticError | ValueError):
+            try:
+                self.f(params, *self.data)
+                if self.with_gradient and callable(self.gradient):
+                    self.gradient(params, *self.data)
+            except type(error):
+                return
+        error.add_note(f"In the log density, at {self._in_words(point)}")
+        raise error
+
+    def _in_words(self, points: np.ndarray) -> str:
+        """With every digit, so that the call can be repeated."""
+        params = named_leaves(take(self._params(points[None]), 0))
+        return ", ".join(f"{name}={value.tolist()}" for name, value in params.items())
+
+
+def _real(value: Any, batch: tuple[int, ...]) -> np.ndarray:
+    is_numeric = isinstance(value, numbers.Real) or hasattr(value, "shape")
+    array = np.asarray(value if is_numeric or (batch and isinstance(value, list)) else None)
+    if array.dtype.kind not in "iuf":
+        raise _WrongResult(f"The log density must return a real number, not {value!r}.")
+    if batch and array.shape not in (batch, (*batch, 1)):
+        raise _WrongResult(
+            f"With vectorized=True, the log density must return one number for each of the "
+            f"{batch[0]} points along the first axis, not shape {array.shape}."
+        )
+    if not batch and array.size != 1:
+        raise _WrongResult(
+            f"The log density must return one number, not shape {array.shape}. Add up its terms "
+            "with `.sum()`."
+        )
+    return np.ma.filled(value, np.nan).reshape(batch) if np.ma.isMA(value) else array.reshape(batch)
