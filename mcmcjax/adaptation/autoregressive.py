@@ -17,6 +17,8 @@ _MOST_COORDINATES_FOR_TERMS = 50
 _STEPS, _ROUNDS, _LEAST_GAIN = 8, 4, 0.003
 _CLOSE_FIT = 0.03  # a spread that leaves nothing worth another start
 _SIGNIFICANCE = 5.0  # times the optimism of one parameter
+_BY_SPREAD, _BY_LIKELIHOOD = 100.0, 0.1
+_HIGH_ACCEPTANCE, _MARGIN = 0.6, 0.1
 _MOST_SKEW, _LOG_TAILS = 1.5, (-0.5, 1.0)
 
 
@@ -27,11 +29,7 @@ class Training(NamedTuple):
     log_density: np.ndarray
     is_state: np.ndarray
     draws: float  # how many independent ones the states are worth
-
-    @property
-    def weight(self) -> float:
-        """Of the spread against the likelihood, which is noisy while the draws are few."""
-        return 3 + 10 * self.x.shape[1] ** 2 / self.draws
+    weight: float = _BY_SPREAD  # of the spread against the likelihood
 
 
 class _Trial(NamedTuple):
@@ -65,15 +63,31 @@ class _Trial(NamedTuple):
 
 
 def refit(
-    old: Autoregressive, points: Training, factor: np.ndarray
+    old: Autoregressive, points: Training, factor: np.ndarray, acceptance: float
 ) -> tuple[Autoregressive, float]:
-    """The best map, and how much divergence it saves. `factor` is the root of the covariance."""
-    trials = [_Trial.of(old, points), _refined(old, points)]
-    if not trials[-1].spread < _CLOSE_FIT:
-        states = points.x[points.is_state]
-        trials += [_refined(Autoregressive.normal(states.mean(0), factor, _order(states)), points)]
-    best = min(trials, key=lambda trial: trial.expected_loss(points))
-    return best.transform, trials[0].loss - best.expected_loss(points)
+    """The best map, and how much divergence it saves.
+
+    `factor` is the root of the covariance, and `acceptance` that of independent draws from `old`.
+    """
+    states = points.x[points.is_state]
+    normal = Autoregressive.normal(states.mean(0), factor, _order(states))
+
+    def best_for(points: Training) -> tuple[_Trial, float]:
+        trials = [_Trial.of(old, points), _refined(old, points)]
+        if not (trials[-1].spread < _CLOSE_FIT and points.weight > 1):
+            trials += [_refined(normal, points)]
+        best = min(trials, key=lambda trial: trial.expected_loss(points))
+        return best, trials[0].loss - best.expected_loss(points)
+
+    best, gain = best_for(points)
+    if acceptance < _HIGH_ACCEPTANCE:
+        likely = points._replace(weight=_BY_LIKELIHOOD)
+        other, other_gain = best_for(likely)
+        # Chains that have yet to reach a tail favour a narrow map, so it must win by a margin.
+        margin = _MARGIN + len(old.order) * (len(old.order) + 7) / 2 / points.draws
+        if other.loss + margin < _Trial.of(best.transform, likely).loss:
+            best, gain = other, other_gain
+    return best.transform, gain
 
 
 def _order(x: np.ndarray) -> np.ndarray:

@@ -97,7 +97,9 @@ class MoveChoice(Covariance):
         states = points.x[points.is_state]
         if len(np.unique(points.x[:, 0])) > 2 * size + 4:
             factor = np.asarray(kernel.covariance.factor, float)
-            transform, gain = refit(kernel.transform, points, factor)
+            independent = window._replace(weights=window.weights * (window.infos.move == Move.INDEPENDENT))
+            acceptance = float(independent.mean(window.infos.acceptance_rate))
+            transform, gain = refit(kernel.transform, points, factor, acceptance)
 
         jumps = _jumps(kernel, window)
         shares = (jumps / jumps.max()) ** 3

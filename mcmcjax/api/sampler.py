@@ -23,6 +23,7 @@ from mcmcjax.api.checks.round_off import fetched_window, find_round_off
 from mcmcjax.api.checks.symptoms import final_problems, lasting_problem
 from mcmcjax.api.describe import listing
 from mcmcjax.api.goal import Goal
+from mcmcjax.api.latent_survey import survey_through_map
 from mcmcjax.api.model import Model
 from mcmcjax.api.progress import Step
 from mcmcjax.api.record import Record
@@ -366,7 +367,17 @@ class Sampler:
     def _jumps_after_survey(self, block: Block, depth: int, can_start_over: bool) -> bool:
         """Hold a block against the record. If that finds a new region, start over with jumps."""
         status, earlier = self.status, self.status.survey.sketch
-        status.survey = survey = status.survey.after(self.backend, self.run.chains, block, depth)
+        look = self.backend, self.run.chains, block, depth
+        has_map = isinstance(self.run.chains.kernel, FittedMetropolis)
+        if has_map and can_start_over and status.survey.seen and not earlier:
+            survey = survey_through_map(status.survey, *look)
+            if not survey.sketch or status.remedies.for_jumps(survey.sketch):
+                status.transform = survey.transform
+            else:
+                survey = status.survey.after(*look)
+        else:
+            survey = status.survey.after(*look)
+        status.survey = survey
         if survey.sketch is earlier:
             return False
         if can_start_over and (change := status.remedies.for_jumps(survey.sketch)):

@@ -1,9 +1,9 @@
 """A triangular map that can follow skew, curved ridges and funnels."""
 
-from typing import Self
+import functools
+from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mcmcjax.core.arrays import Array, Scalar, namespace
@@ -17,7 +17,7 @@ class Autoregressive(Transform):
     """uⱼ = mⱼ + sⱼ·eⱼ, where u is x standardised and put in `order`.
 
     mⱼ is linear in the earlier u and in a few of their products, and log sⱼ is linear in them.
-    eⱼ = sinh(tailⱼ·asinh zⱼ + skewⱼ), as in Jones and Pewsey (2009). `push` takes one vector.
+    eⱼ = sinh(tailⱼ·asinh zⱼ + skewⱼ), as in Jones and Pewsey (2009).
     """
 
     order: Array
@@ -52,11 +52,12 @@ class Autoregressive(Transform):
     def standardised(self, x: Array) -> Array:
         return (x[..., self.order] - self.centre) / self.scale
 
-    def moments(self, u: Array) -> tuple[Array, Array]:
-        """m and log s."""
-        mean = self.means[:, 0] + u @ self.means[:, 1:].T
-        mean += (self.products * u[..., self.pairs[0]] * u[..., self.pairs[1]]).sum(-1)
-        log_scale = self.log_scales[:, 0] + u @ self.log_scales[:, 1:].T
+    def moments(self, u: Array, rows: Any = slice(None)) -> tuple[Array, Array]:
+        """m and log s, of all coordinates or of some."""
+        means, log_scales, (first, second) = self.means[rows], self.log_scales[rows], self.pairs[:, rows]
+        mean = means[:, 0] + u @ means[:, 1:].T
+        mean += (self.products[rows] * u[..., first] * u[..., second]).sum(-1)
+        log_scale = log_scales[:, 0] + u @ log_scales[:, 1:].T
         return mean, log_scale.clip(-_MOST_LOG_SCALE, _MOST_LOG_SCALE)
 
     def pull(self, x: Array) -> tuple[Array, Array]:
@@ -72,17 +73,18 @@ class Autoregressive(Transform):
         return self.pull(x)[0]
 
     def push(self, z: Array) -> tuple[Array, Scalar]:
-        own = jax.tree.map(jnp.asarray, self)
-        e = jnp.sinh(jnp.exp(own.log_tail) * jnp.arcsinh(z) + own.skew)
+        xp = namespace(self, z)
+        own, size = jax.tree.map(xp.asarray, self), z.shape[-1]
+        e = xp.sinh(xp.exp(own.log_tail) * xp.arcsinh(z) + own.skew)
 
-        def one(j: Array, u: jax.Array) -> jax.Array:
-            row = jax.tree.map(lambda v: v[j, None], (own.means, own.log_scales, own.products))
-            part = own.with_arrays(
-                means=row[0], log_scales=row[1], products=row[2], pairs=own.pairs[:, j, None]
-            )
-            mean, log_scale = part.moments(u)
-            return u.at[j].set(mean[0] + jnp.exp(log_scale[0]) * e[j])
+        def with_coordinate(j: Any, u: Array) -> Array:
+            mean, log_scale = own.moments(u, xp.asarray([j]))
+            return xp.where(xp.arange(size) == j, mean + xp.exp(log_scale) * e, u)
 
-        u = jax.lax.fori_loop(0, len(z), one, jnp.zeros_like(e))
-        x = jnp.zeros_like(u).at[own.order].set(own.centre + own.scale * u)
+        u = xp.zeros_like(e)
+        if xp is np:
+            u = functools.reduce(lambda u, j: with_coordinate(j, u), range(size), u)
+        else:
+            u = jax.lax.fori_loop(0, size, with_coordinate, u)
+        x = (own.centre + own.scale * u)[..., own.order.argsort()]
         return x, own.pull(x)[1]

@@ -36,8 +36,9 @@ def in_full_precision(equation: JaxprEqn) -> JaxprEqn:
     @jax.jit
     def call(*arguments: jax.Array) -> list[jax.Array]:
         words = [_to_words(a) if _is_wide(a.dtype) else a for a in arguments]
-        # Words have no derivative. With the arguments beside them, taking one is still an error.
-        answers = bind(equation, [*words, *arguments], callback=callback, result_avals=results)
+        # Words have no derivative. With empty slices beside them, taking one is still an error.
+        empty = [a.ravel()[:0] for a in arguments]
+        answers = bind(equation, [*words, *empty], callback=callback, result_avals=results)
         return [
             _from_words(answer, aval.dtype) if _is_wide(aval.dtype) else answer
             for answer, aval in zip(answers, outputs, strict=True)

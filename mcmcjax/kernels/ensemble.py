@@ -1,0 +1,144 @@
+"""Ensemble moves: each walker steps along a line that other walkers give it."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mcmcjax.adaptation import adapter_for
+from mcmcjax.adaptation.adapter import Adapter, Combined
+from mcmcjax.adaptation.covariance import Covariance, fit
+from mcmcjax.adaptation.step_size import StepSize
+from mcmcjax.adaptation.window import Window
+from mcmcjax.core.arguments import check_between
+from mcmcjax.core.arrays import Array, PyTree, namespace, select, take
+from mcmcjax.core.euclidean import Point
+from mcmcjax.core.kernel import Info, Kernel, Population, metropolis
+from mcmcjax.core.target import LogDensity
+from mcmcjax.kernels.random_walk import RandomWalk
+
+MOVES = ("stretch", "differential", "side")
+_LEAPS = 0.05  # of the differential moves, which take the whole difference to cross between modes
+
+
+class Ensemble(Population):
+    """Affine-invariant moves without gradients. Each half of the chains moves given the other.
+
+    With a and b from the other half, and σ = `step_size`, a walker at x proposes
+    - "stretch": a + z(x − a), with z ∝ 1/√z from 1/(1 + 2σ/√d) to 1 + 2σ/√d (Goodman, Weare 2010);
+    - "differential": x + σ·2.38/√(2d)·(a − b) (ter Braak 2006);
+    - "side": x + σ·1.687/√d·ξ·(a − b), with ξ standard normal (Chen 2025).
+
+    moves: one name, several, or a dict of their weights.
+    step_size: σ, which the warm-up tunes towards `target_acceptance`.
+    """
+
+    moves: Any = ("differential", "side", "stretch")
+    step_size: float | Any = 1.0
+    target_acceptance: float | Any = 0.3
+    covariance: Any = None  # which the warm-up measures for the checks. No move reads it
+
+    step_size_bounds = (1e-3, 2.0)
+
+    def __post_init__(self) -> None:
+        check_between("step_size", self.step_size, 0, np.inf)
+        check_between("target_acceptance", self.target_acceptance, 0, 1)
+        names = [self.moves] if isinstance(self.moves, str) else self.moves
+        is_named = isinstance(names, Mapping | list | tuple) and all(n in MOVES for n in names)
+        if not (is_named and names):
+            raise ValueError(f"moves must be some of {MOVES}, got {self.moves!r}.")
+        weights = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names, 1.0)
+        if all(isinstance(weight, numbers.Real) for weight in weights.values()):
+            weights = {name: float(weight) for name, weight in weights.items()}
+            if not (min(weights.values()) >= 0 and 0 < sum(weights.values()) < np.inf):
+                raise ValueError(f"The weights of moves must be positive, got {self.moves!r}.")
+        self._set("moves", weights)
+
+    @staticmethod
+    def least_chains(dimension: int) -> int:
+        return 2 * dimension + 2
+
+    def memory(self, dimension: int) -> float:
+        return 4.0 * dimension
+
+    def static_evaluations(self) -> int:
+        return 1
+
+    def init(self, target: LogDensity, position: PyTree) -> Point:
+        return RandomWalk.init(self, target, position)  # type: ignore[arg-type]
+
+    uses_gradient = False
+
+    def step(self, key: Array, target: LogDensity, state: Point) -> tuple[Point, Info]:
+        if state.x.ndim != 2:
+            raise TypeError(
+                "Ensemble moves all chains at once, so it cannot be part of another kernel. Pass "
+                "it as kernel= itself, or use mj.RandomWalk() or mj.Slice() there."
+            )
+        for_order, *keys = jax.random.split(key, 3)
+        # New halves in each transition let every walker guide every other.
+        order = jax.random.permutation(for_order, len(state.x))
+        first, second = (take(state, half) for half in jnp.split(order, [len(order) // 2]))
+        first, first_info = self._move_half(keys[0], target, first, second.x)
+        second, second_info = self._move_half(keys[1], target, second, first.x)
+        both = (first, first_info), (second, second_info)
+        return take(jax.tree.map(lambda *parts: jnp.concatenate(parts), *both), order.argsort())
+
+    def _move_half(
+        self, key: Array, target: LogDensity, walkers: Point, others: Array
+    ) -> tuple[Point, Info]:
+        (count, size), dtype = walkers.x.shape, walkers.x.dtype
+        uniforms = jax.random.uniform(key, (5, count), dtype)
+        for_move, for_a, for_b, u, for_test = uniforms.clip(jnp.finfo(dtype).eps / 2)
+        index = (for_a * len(others)).astype(int)
+        a = others[index % len(others)]
+        b = others[(index + 1 + (for_b * (len(others) - 1)).astype(int)) % len(others)]
+
+        reach = 1 + 2 * self.step_size / size**0.5
+        z = ((reach - 1) * u + 1) ** 2 / reach
+        gamma = jnp.where(u < _LEAPS, 1.0, self.step_size * 2.38 / (2 * size) ** 0.5)
+        sideways = self.step_size * 1.687 / size**0.5 * jax.scipy.special.ndtri(u)
+        totals = jnp.cumsum(jnp.array([self.moves.get(name, 0.0) for name in MOVES]))
+        stretches, differs = for_move * totals[-1] < totals[:2, None]
+        along = jnp.where(differs, gamma, sideways)[:, None] * (a - b)
+        displacement = select(stretches, (z - 1)[:, None] * (walkers.x - a), along).astype(dtype)
+
+        proposals = jax.vmap(lambda w, step: w.moved_to(target, w.x + step))(walkers, displacement)
+        log_ratio = proposals.log_density - walkers.log_density
+        log_ratio += jnp.where(stretches, self._log_hastings(z, size), 0.0).astype(dtype)
+        walkers, info = metropolis(jnp.log(for_test), log_ratio, proposals, walkers)
+        return walkers, info._replace(displacement=displacement)
+
+    def _log_hastings(self, z: Array, dimension: int) -> Array:
+        return (dimension - 1) * jnp.log(z)
+
+
+class _Spread(Adapter):
+    """Follows the walkers' covariance. While that still changes, they have not burnt in."""
+
+    is_steady: float | Any = 0.0
+
+    def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
+        xp, old = namespace(window), kernel.covariance
+        new = fit(old, window.of_some_chains()._replace(burning_in=window.burning_in & False))
+        growth = xp.log(xp.abs(old.inverse(new.forward(xp.eye(*old.shape)))).max(0))
+        covariance = select(xp.isfinite(growth).all(), new, old)
+        return (
+            self.with_arrays(is_steady=1.0 * (xp.abs(growth).max() < 0.7)),
+            kernel.with_arrays(covariance=covariance),
+        )
+
+    def settled(self, tolerance: float) -> Any:
+        return self.is_steady > 0
+
+    def is_ideal(self) -> Any:
+        return True
+
+
+@adapter_for.register
+def _ensemble_adapter(kernel: Ensemble, states: Point) -> tuple[Adapter, Kernel]:
+    _, kernel = Covariance.start(kernel, None, states)
+    return Combined((StepSize.start(states), _Spread())), kernel
