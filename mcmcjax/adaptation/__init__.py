@@ -5,7 +5,7 @@ from typing import Any
 
 from mcmcjax.adaptation.adapter import Adapter, Combined
 from mcmcjax.adaptation.covariance import Covariance
-from mcmcjax.adaptation.step_size import StepSize
+from mcmcjax.adaptation.step_size import StepSize, StepSizeIfRejecting
 from mcmcjax.core.euclidean import EuclideanKernel, Point
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.preconditioner import Preconditioner
@@ -19,7 +19,7 @@ def adapter_for(kernel: Kernel, states: Any) -> tuple[Adapter, Kernel]:
     """
     if getattr(kernel, "step_size", None) is None:
         return Adapter(), kernel
-    return StepSize.start(states), kernel
+    return StepSizeIfRejecting.of(kernel, states), kernel
 
 
 @adapter_for.register(EuclideanKernel)

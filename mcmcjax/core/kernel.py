@@ -56,7 +56,8 @@ class Kernel(Module):
     """A Markov transition for one chain, which leaves the target invariant.
 
     A subclass declares its settings as fields and writes `step`. A `step_size` field is tuned
-    in the warm-up, towards `target_acceptance` if the kernel has that too.
+    in the warm-up, towards `target_acceptance` and within `step_size_bounds` if the kernel has
+    those too. It is left alone if the kernel never rejects.
     """
 
     couples_chains: ClassVar[bool] = False

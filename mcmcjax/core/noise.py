@@ -100,6 +100,11 @@ class Noise(NamedTuple):
         words = _once(jnp.stack(threefry(self.seed, self.transition, self.chain)))
         return jax.random.wrap_key_data(words, impl=_IMPLEMENTATION)
 
+    def stream(self, number: Any) -> Self:
+        """Independent noise at the same address, for a part of a kernel or a pass of a loop."""
+        mixed = lax.add(lax.mul(self.seed[0], _GOLDEN_RATIO), _KEY_PARITY) + jnp.uint32(number)
+        return self._replace(seed=jnp.stack([self.seed[1], mixed]), drawn=None)
+
     def uniforms(self, count: int, dtype: Any) -> Array:
         """`count` numbers in the open interval (0, 1), symmetric about one half."""
         high, low = threefry(self.seed, self.transition, self._counters(count))
