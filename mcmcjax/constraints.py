@@ -16,6 +16,9 @@ __all__ = [
     "Constraint",
     "cholesky_correlation",
     "cholesky_covariance",
+    "circular",
+    "correlation",
+    "covariance",
     "greater_than",
     "integer",
     "interval",
@@ -25,8 +28,16 @@ __all__ = [
     "positive_ordered",
     "real",
     "simplex",
+    "sum_to_zero",
     "unit_interval",
+    "unit_vector",
 ]
+
+# A direction's radius is about this, so that dispersed starts lie all around the origin.
+_RADIUS = 0.5
+# The power of the radius in the density of u. A low one lets chains near the origin, where a peak
+# is narrow, and a high one leaves a thin shell.
+_HOLE = 6
 
 
 class _Positive(Constraint):
@@ -87,16 +98,31 @@ class _Interval(Constraint):
         return xp.log(x - self.lower) - xp.log(self.upper - x)
 
 
+class _SumToZero(Constraint):
+    """u, set isometrically in the plane of vectors that sum to zero."""
+
+    event_axes = 1
+    requirement = "a vector that sums to zero along its last axis"
+
+    def constrain(self, u: Array) -> tuple[Array, Scalar]:
+        total, size = u.sum(-1, keepdims=True), u.shape[-1] + 1
+        parts = [u - total / (size + size**0.5), -total / size**0.5]
+        return namespace(u).concatenate(parts, axis=-1), 0.0
+
+    def unconstrain(self, x: Array) -> Array:
+        x = x - x.mean(-1, keepdims=True)
+        return x[..., :-1] - x[..., -1:] / (1 + x.shape[-1] ** 0.5)
+
+
 class _Simplex(Constraint):
-    """The softmax of u, set isometrically in the plane of vectors that sum to zero."""
+    """The softmax of a vector that sums to zero."""
 
     event_axes = 1
     requirement = "positive and sum to one along its last axis"
 
     def constrain(self, u: Array) -> tuple[Array, Scalar]:
         xp, size = namespace(u), u.shape[-1] + 1
-        total = u.sum(-1, keepdims=True)
-        logits = xp.concatenate([u - total / (size + size**0.5), -total / size**0.5], axis=-1)
+        logits, _ = sum_to_zero.constrain(u)
         logits = logits - logits.max(-1, keepdims=True)
         log_x = logits - xp.log(xp.exp(logits).sum(-1, keepdims=True))
         return _off_bound(xp.exp(log_x), 0.0, 1), xp.sum(log_x + math.log(size) / (2 * size))
@@ -105,9 +131,7 @@ class _Simplex(Constraint):
         return namespace(u).log(self.constrain(u)[0]) / _log_gap(u, 0.0)
 
     def unconstrain(self, x: Array) -> Array:
-        xp = namespace(x)
-        logits = xp.log(x) - xp.log(x).mean(-1, keepdims=True)
-        return logits[..., :-1] - logits[..., -1:] / (1 + x.shape[-1] ** 0.5)
+        return sum_to_zero.unconstrain(namespace(x).log(x))
 
 
 class _Ordered(Constraint):
@@ -184,6 +208,118 @@ class _CholeskyCovariance(Constraint):
         return xp.where(on_diagonal, xp.log(xp.where(on_diagonal, entries, 1.0)), entries)
 
 
+class _Correlation(Constraint):
+    """LLᵀ, for the Cholesky factor L. The Jacobian is that of the entries below the diagonal."""
+
+    event_axes = 2
+    requirement = "symmetric and positive definite, with ones on its diagonal"
+
+    def constrain(self, u: Array) -> tuple[Array, Scalar]:
+        xp, (factor, log_jacobian) = namespace(u), cholesky_correlation.constrain(u)
+        size, product = factor.shape[-1], factor @ factor.mT
+        powers = np.arange(size - 1, -1, -1).astype(factor.dtype)
+        log_jacobian += (powers * xp.log(xp.diagonal(factor, axis1=-2, axis2=-1))).sum()
+        # Round-off would make the diagonal vary, and the two triangles differ.
+        return xp.where(np.eye(size, dtype=bool), 1.0, (product + product.mT) / 2), log_jacobian
+
+    def unconstrain(self, x: Array) -> Array:
+        try:
+            factor = namespace(x).linalg.cholesky(1.0 * x)
+        except np.linalg.LinAlgError:
+            factor = np.full(x.shape, np.nan)
+        return cholesky_correlation.unconstrain(factor)
+
+
+class _Covariance(Constraint):
+    """The log standard deviations, then the correlations, so that units only shift u.
+
+    The Jacobian is that of the entries on and below the diagonal.
+    """
+
+    event_axes = 2
+    requirement = "symmetric and positive definite"
+
+    def constrain(self, u: Array) -> tuple[Array, Scalar]:
+        size = _triangle_side(u.shape[-1])
+        log_sd, (matrix, log_jacobian) = u[..., :size], correlation.constrain(u[..., size:])
+        sd = namespace(u).exp(log_sd)
+        log_jacobian += (math.log(2) + (size + 1) * log_sd).sum()
+        return matrix * (sd[..., None] * sd[..., None, :]), log_jacobian
+
+    def unconstrain(self, x: Array) -> Array:
+        xp = namespace(x)
+        sd = xp.sqrt(xp.diagonal(x, axis1=-2, axis2=-1))
+        correlations = correlation.unconstrain(x / (sd[..., None] * sd[..., None, :]))
+        return xp.concatenate([xp.log(sd), correlations], axis=-1)
+
+
+class _UnitVector(Constraint):
+    """The direction of a point, since no bijection covers a sphere without a cut.
+
+    The point's radius is auxiliary, with a scaled χ distribution. At u = 0 it is on the first axis.
+    """
+
+    event_axes = 1
+    requirement = "of length one along its last axis"
+
+    def constrain(self, u: Array) -> tuple[Array, Scalar]:
+        xp, radius, freedom = namespace(u), _radius(u), u.shape[-1] + _HOLE
+        rate = freedom / _RADIUS**2 / 2
+        constant = math.log(2) + freedom / 2 * math.log(rate) - math.lgamma(freedom / 2)
+        log_jacobian = (constant + _HOLE * xp.log(radius) - rate * radius**2).sum()
+        return (u + _offset(u)) / radius, log_jacobian
+
+    def unconstrain(self, x: Array) -> Array:
+        return _at_radius(x, _RADIUS)
+
+    def moved(self, u: Array, x: Array) -> Array:
+        return _at_radius(x, _radius(u))
+
+    def redrawn(self, u: Array, rng: np.random.Generator) -> Array:
+        freedom = u.shape[-1] + _HOLE
+        radius = _RADIUS * np.sqrt(rng.chisquare(freedom, (*u.shape[:-1], 1)) / freedom)
+        return _at_radius(u + _offset(u), radius).astype(u.dtype)
+
+
+class _Circular(_UnitVector):
+    """The angle of a unit vector in the plane. So u has one more axis than x, of length two."""
+
+    event_axes = 0
+    requirement = "a finite angle"
+
+    def constrain(self, u: Array) -> tuple[Array, Scalar]:
+        xp, (direction, log_jacobian) = namespace(u), super().constrain(u)
+        angle = xp.arctan2(direction[..., 1], direction[..., 0])
+        return xp.where(angle > -math.pi, angle, angle + 2 * math.pi), log_jacobian
+
+    def unconstrain(self, x: Array) -> Array:
+        return super().unconstrain(_direction(x))
+
+    def moved(self, u: Array, x: Array) -> Array:
+        return super().moved(u, _direction(x))
+
+    def is_same(self, restored: Array, x: Array) -> Array:
+        return np.isfinite(restored)
+
+
+def _direction(angle: Array) -> Array:
+    xp = namespace(angle)
+    return xp.stack([xp.cos(angle), xp.sin(angle)], axis=-1)
+
+
+def _offset(like: Array) -> Array:
+    return (_RADIUS * (np.arange(like.shape[-1]) == 0)).astype(like.dtype)
+
+
+def _radius(u: Array) -> Array:
+    return namespace(u).linalg.norm(u + _offset(u), axis=-1, keepdims=True)
+
+
+def _at_radius(direction: Array, radius: Scalar) -> Array:
+    point = radius * direction / namespace(direction).linalg.norm(direction, axis=-1, keepdims=True)
+    return point - _offset(point)
+
+
 def _gap(like: Array, bound: Scalar) -> Array:
     """The least distance from a bound, in the precision of an array. It leaves room for 1/gap."""
     limits = np.finfo(like.dtype if is_continuous(like) else float)
@@ -208,9 +344,13 @@ def _off_bound(x: Array, bound: Scalar, side: int) -> Array:
     return xp.where(x < edge if side > 0 else x > edge, edge, x)
 
 
+def _triangle_side(entries: int) -> int:
+    return (math.isqrt(8 * entries + 1) - 1) // 2
+
+
 def _fill_lower_triangle(entries: Array, offset: int) -> Array:
     xp, count = namespace(entries), entries.shape[-1]
-    size = (math.isqrt(8 * count + 1) - 1) // 2 - offset
+    size = _triangle_side(count) - offset
     source = np.full((size, size), count)
     source[np.tril_indices(size, offset)] = np.arange(count)
     zero = xp.zeros((*entries.shape[:-1], 1), entries.dtype)
@@ -261,8 +401,13 @@ def integer(lo: int | None = None, hi: int | None = None) -> Constraint:
 real = Real()
 positive = _Positive()
 unit_interval = interval(0, 1)
+sum_to_zero = _SumToZero()
 simplex = _Simplex()
 ordered = _Ordered()
 positive_ordered = _PositiveOrdered()
 cholesky_correlation = _CholeskyCorrelation()
 cholesky_covariance = _CholeskyCovariance()
+correlation = _Correlation()
+covariance = _Covariance()
+unit_vector = _UnitVector()
+circular = _Circular()

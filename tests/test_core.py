@@ -5,7 +5,7 @@ import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import linalg, stats
 
 import mcmcjax as mj
 from mcmcjax import constraints
@@ -80,6 +80,9 @@ CONSTRAINTS = {
     "positive_ordered": (constraints.positive_ordered, (4,), jnp.ravel),
     "cholesky_correlation": (constraints.cholesky_correlation, (6,), below_diagonal),
     "cholesky_covariance": (constraints.cholesky_covariance, (6,), lambda x: x[np.tril_indices(3)]),
+    "correlation": (constraints.correlation, (6,), below_diagonal),
+    "covariance": (constraints.covariance, (6,), lambda x: x[np.tril_indices(3)]),
+    "sum_to_zero": (constraints.sum_to_zero, (3,), lambda x: linalg.helmert(4) @ x),
 }
 
 
@@ -102,6 +105,12 @@ def test_a_constraint_round_trips_and_its_jacobian_matches_autodiff(name, x64):
         (constraints.ordered, [2, 1]),
         (constraints.cholesky_correlation, [[1, 0], [3, 1]]),
         (constraints.cholesky_covariance, [[1, 2], [0, 1]]),
+        (constraints.correlation, [[2, 0], [0, 2]]),
+        (constraints.covariance, [[1, 2], [2, 1]]),
+        (constraints.covariance, [[1, 0.5], [0, 1]]),
+        (constraints.unit_vector, [0, 0, 0]),
+        (constraints.unit_vector, [1, 1]),
+        (constraints.sum_to_zero, [1, 1, 1]),
         (constraints.integer(0, 3), 4),
         (constraints.integer(), 0.5),
     ],
@@ -109,6 +118,23 @@ def test_a_constraint_round_trips_and_its_jacobian_matches_autodiff(name, x64):
 def test_a_start_outside_its_constraint_is_named(constraint, value):
     with pytest.raises(ValueError, match="theta must be"):
         mj.sample(lambda p: 0.0, {"theta": value}, constraints={"theta": constraint})
+
+
+@pytest.mark.parametrize(
+    ("constraint", "size", "area"),
+    [(constraints.circular, 2, 2 * np.pi), (constraints.unit_vector, 3, 4 * np.pi)],
+)
+def test_the_jacobian_of_a_direction_integrates_to_the_area_of_its_sphere(constraint, size, area):
+    step = 0.15
+    grid = np.stack(np.meshgrid(*[np.arange(-2, 2, step)] * size), -1).reshape(-1, size)
+    log_jacobians = jax.jit(jax.vmap(lambda u: constraint.constrain(u)[1]))(grid)
+    np.testing.assert_allclose(np.exp(log_jacobians).sum() * step**size, area, rtol=1e-3)
+
+
+def test_an_angle_starts_anywhere_and_comes_back_within_half_a_turn():
+    target = mj.Target(lambda x: 0.0, constraints=constraints.circular)
+    angles = target.constrain(target.unconstrain([-np.pi, np.pi, 0, 7, -4]))
+    np.testing.assert_allclose(angles, [np.pi, np.pi, 0, 7 - 2 * np.pi, 2 * np.pi - 4], atol=1e-12)
 
 
 def test_a_constraint_on_no_parameter_is_refused():

@@ -9,7 +9,11 @@ from mcmcjax.core.module import Module
 
 
 class Constraint(Module):
-    """A bijection between unconstrained numbers u and the support of a parameter x."""
+    """A map from unconstrained numbers u onto the support of a parameter x.
+
+    It is a bijection, or else u also holds an auxiliary variable that is independent of x. The
+    log-Jacobian then includes that one's normalised density, so that integrals stay as they are.
+    """
 
     event_axes: ClassVar[int] = 0
     requirement: ClassVar[str] = "inside its support"
@@ -21,6 +25,19 @@ class Constraint(Module):
     def unconstrain(self, x: Array) -> Array:
         """u, for an x inside the support."""
         raise NotImplementedError
+
+    def moved(self, u: Array, x: Array) -> Array:
+        """The u of a new x, with the auxiliary variable of the u given."""
+        return self.unconstrain(x)
+
+    def redrawn(self, u: Array, rng: np.random.Generator) -> Array:
+        """A u of the same x, with a fresh draw of the auxiliary variable."""
+        return u
+
+    def is_same(self, restored: Array, x: Array) -> Array:
+        """Whether each entry of x survived the way to u and back."""
+        # The tolerance admits a simplex or a correlation factor typed with a few digits.
+        return np.isclose(restored, x, rtol=2e-2, atol=1e-6 * np.abs(x).max(initial=1.0))
 
     def nearness(self, u: Array) -> Array:
         """How far x has gone towards a bound, on a log scale where 1 is the last number."""
@@ -61,3 +78,6 @@ class Integer(Constraint):
 
     def unconstrain(self, x: Array) -> Array:
         return x if x.dtype == bool else x.astype(int)
+
+    def is_same(self, restored: Array, x: Array) -> Array:
+        return restored == x

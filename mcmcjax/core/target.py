@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mcmcjax.core.arrays import Array, PyTree, Scalar, is_traced, rebuild
-from mcmcjax.core.constraint import Constraint, Integer, Real
+from mcmcjax.core.constraint import Constraint, Real
 from mcmcjax.core.data import as_array, is_number_list, pack, staged, unpack
 from mcmcjax.core.layout import covers, path_name
 from mcmcjax.core.module import Module, with_static_functions
@@ -56,6 +56,13 @@ class Density(Module):
         """The unconstrained position of some parameters. Leading axes are a batch."""
         params = jax.tree.map(as_array, with_static_functions(params), is_leaf=is_number_list)
         return rebuild(params, (_unconstrain(*parameter) for parameter in self.parameters(params)))
+
+    def redrawn(self, position: PyTree, rng: np.random.Generator) -> PyTree:
+        """The same parameters, with fresh draws of their constraints' auxiliary variables.
+
+        After `unconstrain`, this makes draws of the parameters into draws of the position.
+        """
+        return rebuild(position, (c.redrawn(u, rng) for _, c, u in self.parameters(position)))
 
 
 class Target(Density):
@@ -171,11 +178,7 @@ def _unconstrain(name: str, constraint: Constraint, x: Array) -> Array:
         restored, _ = constraint.constrain(u)
     if np.shape(restored) != shape:
         raise ValueError(f"The bounds of {name} do not fit its shape {shape}.")
-    # The tolerance admits a simplex or a correlation factor typed with a few digits.
-    inside = np.isclose(restored, x, rtol=2e-2, atol=1e-6 * np.abs(x).max(initial=1.0))
-    if isinstance(constraint, Integer):
-        inside = restored == x
-    if not (np.isfinite(u).all() and inside.all()):
+    if not (np.isfinite(u).all() and constraint.is_same(restored, x).all()):
         value = np.array2string(np.asarray(x), threshold=12, precision=4)
         raise ValueError(f"{name} must be {constraint.requirement}, but is {value}.")
     return u
