@@ -15,6 +15,7 @@ from mcmcjax.core.arrays import Array, PyTree, count_chains, take
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.kernel import Kernel, State, check_kernel
 from mcmcjax.core.layout import Layout
+from mcmcjax.core.noise import seed_of
 from mcmcjax.core.target import Target
 from mcmcjax.targets import Banana
 from mcmcjax.tracing.target import TracedTarget
@@ -61,7 +62,9 @@ def check_invariance(
             raise TypeError("Give exact draws from the target as draws=, or use one of mj.targets.")
         draws = target.sample(for_draws, whole_number("chains", chains, _LEAST_CHAINS))
     density, steps = Target.of(target), whole_number("steps", steps, minimum=1)
-    starts = density.unconstrain(draws)
+    starts = density.redrawn(
+        density.unconstrain(draws), np.random.default_rng(np.asarray(seed_of(key)))
+    )
     if (count := count_chains(starts)) < _LEAST_CHAINS:
         raise ValueError(f"The test needs at least {_LEAST_CHAINS} draws, got {count}.")
     layout = Layout.of(starts, batch_axes=1)

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from mcmcjax.adaptation.adapter import Adapter
+from mcmcjax.adaptation.step_size import bounded
 from mcmcjax.adaptation.window import Window
 from mcmcjax.core.arrays import LARGEST, SMALLEST, Array, evenly_spaced, namespace, select
-from mcmcjax.core.euclidean import Point
+from mcmcjax.core.euclidean import DenseWithInverse, Point, with_inverse
 from mcmcjax.core.preconditioner import FORMS, Dense, Diagonal, LowRank, Preconditioner
 
 DENSE_LIMIT = 200
@@ -84,7 +85,7 @@ class Covariance(Adapter):
         usable = xp.isfinite(stiffness * growth.max()) & (stiffness > 0)
         change = xp.maximum(shrinkage.max(), growth.max())
         largest_step = 2 * kernel.optimum(*old.shape)[0]
-        step_size = xp.clip(kernel.step_size * stiffness, SMALLEST, largest_step)
+        step_size = bounded(kernel, xp.clip(kernel.step_size * stiffness, SMALLEST, largest_step))
         adapter = self.with_arrays(
             change=xp.log(change) / xp.log(xp.where(window.burning_in, 3.0, 1.6))
         )
@@ -105,7 +106,8 @@ def fit(old: Preconditioner, window: Window) -> Preconditioner:
     scale = _diagonal_fit(white, xp.where(window.burning_in, BURN_IN_PRODUCT_FLOOR, PRODUCT_FLOOR))
     if isinstance(old, Dense):
         root = _dense_fit(white.whitened(Diagonal(scale)), window, window.independent_draws)
-        return Dense(old.factor * scale @ root)
+        new = Dense(old.factor * scale @ root)
+        return with_inverse(new) if isinstance(old, DenseWithInverse) else new
     if isinstance(old, LowRank):
         scale = old.scale * scale
         found, held_out = cloud.whitened(Diagonal(scale)).halves()

@@ -140,7 +140,7 @@ class StepSizeIfRejecting(StepSize):
                 pass
             case bounds:
                 raise ValueError(
-                    f"step_size_bounds must be (lower, upper), with 0 ≤ lower < upper, got {bounds}."
+                    f"step_size_bounds must be (low, high) with 0 ≤ low < high, got {bounds}."
                 )
         return cls.start(states).replace(given=1.0 * kernel.step_size)
 

@@ -14,7 +14,7 @@ from mcmcjax.core.kernel import Info, Kernel
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.module import Module, with_static_functions
 from mcmcjax.core.noise import Noise, seed_of
-from mcmcjax.core.preconditioner import FORMS, Diagonal, Preconditioner, from_covariance
+from mcmcjax.core.preconditioner import FORMS, Dense, Diagonal, Preconditioner, from_covariance
 from mcmcjax.core.target import LogDensity, Target
 
 
@@ -33,6 +33,24 @@ class Point(Module):
     def moved_to(self, target: LogDensity, x: Array) -> Point:
         """The state of the same kind at x."""
         return _evaluate(target, self.layout, x.astype(self.x.dtype), self.gradient is not None)
+
+
+class DenseWithInverse(Dense):
+    """For a kernel that whitens its position in every transition."""
+
+    inverse_factor: Array
+
+    def inverse(self, x: Array) -> Array:
+        return x @ self.inverse_factor.T
+
+
+def with_inverse(covariance: Any) -> Any:
+    """The same preconditioner, with an `inverse` that costs no more than `forward`."""
+    if type(covariance) is not Dense:
+        return covariance
+    factor = covariance.factor
+    identity = np.eye(factor.shape[-1], dtype=factor.dtype)
+    return DenseWithInverse(factor, covariance.inverse(identity).T)
 
 
 class MappedPoint(Point):
@@ -127,7 +145,12 @@ class EuclideanKernel(Kernel):
         position = jax.tree.map(as_array, with_static_functions(position), is_leaf=is_number_list)
         layout = continuous_layout(self, target, position)
         x = jnp.asarray(layout.ravel(position))
-        return _evaluate(target, layout, x.astype(jnp.result_type(x, 1.0)), self.uses_gradient)
+        x = x.astype(jnp.result_type(x, 1.0))
+        return self.first_state(_evaluate(target, layout, x, self.uses_gradient))
+
+    def first_state(self, point: Point) -> Point:
+        """The state of a chain, or of a batch of them, that starts at a point."""
+        return point
 
     def step(self, key: Array, target: LogDensity, state: Point) -> tuple[Point, Info]:
         return self._move(Noise(seed_of(key)), target, state)
@@ -151,7 +174,7 @@ class EuclideanKernel(Kernel):
         layout = continuous_layout(self, target, positions, batch_axes=1)
         x = np.asarray(layout.ravel(positions))
         gradient = np.zeros_like(x) if self.uses_gradient else None
-        return Point(x, np.full(len(x), -np.inf, x.dtype), gradient, layout)
+        return self.first_state(Point(x, np.full(len(x), -np.inf, x.dtype), gradient, layout))
 
     def standing_still(self) -> Self:
         return self.with_arrays(covariance=jax.tree.map(np.zeros_like, self.covariance))

@@ -35,7 +35,7 @@ class Conditional(Kernel):
         ):
             drawn = dict(zip(names, drawn, strict=True)) if _has(drawn, len(names)) else drawn
         drawn = conformed("The conditional", density, drawn, density.constrain(state.position))
-        proposal = state_at(density, drawn)
+        proposal = state_at(density, drawn, state.position)
 
         log_ratio = 0.0
         if (exact_for := density.untempered()) is not None:

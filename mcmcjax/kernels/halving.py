@@ -11,7 +11,6 @@ from mcmcjax.adaptation.step_size import TrajectoryStepSize
 from mcmcjax.core.arrays import Array, select
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.lockstep import any_chain
-from mcmcjax.core.noise import Noise
 from mcmcjax.core.target import LogDensity
 from mcmcjax.kernels.dynamics import INTEGRATORS, HMCInfo, Particle, conclude, energy_error
 from mcmcjax.kernels.hmc import HMC, hmc_adapter
@@ -73,11 +72,10 @@ class HalvingHMC(HMC):
         )
         return HMC.share(stretched, uniform)
 
-    def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, HMCInfo]:
-        num_steps = self.share(noise.shared_uniform()).num_steps
-        integrate, gradients = INTEGRATORS[self.order]
-        momentum, log_uniform = noise.normals(like=state.x)
-        start = Particle.at(state, momentum, self.covariance)
+    def follow(
+        self, target: LogDensity, start: Particle, log_uniform: Array
+    ) -> tuple[Point, HMCInfo]:
+        num_steps, (integrate, gradients) = self.num_steps, INTEGRATORS[self.order]
 
         # One loop over single steps lets each chain work at its own level.
         def advance(loop: tuple[Any, _Search, _Attempt]) -> tuple[Any, _Search, _Attempt]:

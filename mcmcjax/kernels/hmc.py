@@ -11,13 +11,24 @@ from mcmcjax.adaptation.adapter import Combined
 from mcmcjax.adaptation.step_size import StepSize, TrajectoryStepSize
 from mcmcjax.adaptation.trajectory import MAX_STEPS, QUARTER_PERIOD, TrajectoryLength
 from mcmcjax.core.arguments import check_between, whole_number
-from mcmcjax.core.arrays import Array, is_traced
+from mcmcjax.core.arrays import Array, PyTree, is_traced
 from mcmcjax.core.euclidean import EuclideanKernel, Point
 from mcmcjax.core.noise import Noise
 from mcmcjax.core.target import LogDensity
 from mcmcjax.kernels.dynamics import INTEGRATORS, HMCInfo, Particle, Steps, conclude
 
 DEFAULT_JITTER = 0.25
+
+
+class MovingPoint(Point):
+    """A point whose next whitened momentum is `momentum` plus `refreshment` times a normal draw."""
+
+    momentum: Array
+    refreshment: Array
+
+    @classmethod
+    def at(cls, point: Point, momentum: Array, refreshment: Array) -> Self:
+        return cls(point.x, point.log_density, point.gradient, point.layout, momentum, refreshment)
 
 
 class HMC(EuclideanKernel):
@@ -32,6 +43,8 @@ class HMC(EuclideanKernel):
         draw. The default is 0 for a given T, and from 0.25 to 0.5 for a learned one.
     max_steps: the most steps that a time may come to. The warm-up sets 1,024 unless it is given.
     order: 2 for the leapfrog, or 4 for an integrator that takes three gradients a step.
+    persistence: the α in p ← αp + √(1 − α²)·z, from 0 to below 1 (Horowitz 1991). A rejection
+        reverses p, so the default acceptance rises with α, towards 0.95.
     """
 
     num_steps: Any = None
@@ -40,6 +53,7 @@ class HMC(EuclideanKernel):
     max_steps: Any = None
     order: int = 2
     static_steps: int | None = None  # the passes of the loop, set by `with_static_loops`
+    persistence: Any = 0.0
 
     uses_only_normals = can_stand_still = True
 
@@ -49,6 +63,12 @@ class HMC(EuclideanKernel):
         jitter = np.asarray(0 if self.jitter is None or is_traced(self.jitter) else self.jitter)
         if not np.all((jitter >= 0) & (jitter <= 1)):
             raise ValueError(f"jitter must be from 0 to 1, got {self.jitter!r}.")
+        if not is_traced(persistence := self.persistence):
+            check_between("persistence", persistence, -math.inf, 1)
+            if np.any(np.asarray(persistence) < 0):
+                raise ValueError(f"persistence must not be negative, got {persistence!r}.")
+            # An int is static, so that plain HMC compiles no momentum into its state.
+            self._set("persistence", 1.0 * persistence if np.any(persistence) else 0)
         if self.order not in INTEGRATORS:
             raise ValueError(f"order must be one of {list(INTEGRATORS)}, got {self.order!r}.")
         if self.num_steps is not None and self.trajectory_length is not None:
@@ -74,6 +94,9 @@ class HMC(EuclideanKernel):
         if self.static_steps:
             return self
         kernel = super().completed(dimension)
+        if self.target_acceptance is None and self._persists:
+            aim = kernel.target_acceptance
+            kernel = kernel.replace(target_acceptance=aim + (0.95 - aim) * self.persistence)
         if self.num_steps is not None:
             return kernel
         given = self.trajectory_length is not None
@@ -90,6 +113,21 @@ class HMC(EuclideanKernel):
         count = jnp.floor(mean + 0.5 + width * (uniform - 0.5))
         count = jnp.clip(count, 1, self.static_steps or self.max_steps).astype(jnp.int32)
         return self.replace(num_steps=count, trajectory_length=None, static_steps=self.static_steps)
+
+    @property
+    def _persists(self) -> bool:
+        return not isinstance(self.persistence, int)
+
+    def first_state(self, point: Point) -> Point:
+        if not self._persists:
+            return point
+        return MovingPoint.at(point, 0 * point.x, 1 + 0 * point.x[..., 0])
+
+    def resume(self, target: LogDensity, position: PyTree, state: Any) -> Any:
+        fresh = super().resume(target, position, state)
+        if not isinstance(state, MovingPoint):
+            return fresh
+        return MovingPoint.at(fresh, state.momentum, state.refreshment)
 
     def standing_still(self) -> Self:
         still, length = super().standing_still(), self.trajectory_length
@@ -123,11 +161,23 @@ class HMC(EuclideanKernel):
 
     def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, HMCInfo]:
         kernel = self.share(noise.shared_uniform())
-        gradients = INTEGRATORS[self.order][1]
         momentum, log_uniform = noise.normals(like=state.x)
-        start = Particle.at(state, momentum, self.covariance)
-        state, info = conclude(log_uniform, start, kernel.integrate(target, start))
-        n_steps = gradients * (kernel.static_steps or kernel.num_steps)
+        if not isinstance(state, MovingPoint):
+            return kernel.follow(target, Particle.at(state, momentum, self.covariance), log_uniform)
+        momentum = state.momentum + state.refreshment * momentum
+        point = Point(state.x, state.log_density, state.gradient, state.layout)
+        start = Particle.at(point, momentum, self.covariance)
+        point, info = kernel.follow(target, start, log_uniform)
+        kept = self.persistence * jnp.where(info.accepted, info.momentum, -momentum)
+        refreshment = jnp.sqrt(1 - self.persistence**2).astype(kept.dtype)
+        return MovingPoint.at(point, kept, refreshment), info
+
+    def follow(
+        self, target: LogDensity, start: Particle, log_uniform: Array
+    ) -> tuple[Point, HMCInfo]:
+        """A trajectory of a shared number of steps, and its accept test."""
+        state, info = conclude(log_uniform, start, self.integrate(target, start))
+        n_steps = INTEGRATORS[self.order][1] * (self.static_steps or self.num_steps)
         return state, info._replace(n_steps=jnp.asarray(n_steps, jnp.int32))
 
 

@@ -34,7 +34,7 @@ class MetropolisHastings(Kernel):
         density, (for_proposal, for_test) = Target.of(target), jax.random.split(key)
         x, log_jacobian = density.transform(state.position)
         y = conformed("The proposal", density, self.propose(for_proposal, x), x)
-        proposal = state_at(density, y)
+        proposal = state_at(density, y, state.position)
 
         log_hastings = jnp.zeros(())
         if self.log_proposal is not None:

@@ -41,11 +41,15 @@ def conformed(source: str, target: Density, proposed: PyTree, current: PyTree) -
     return structure.unflatten(leaves)
 
 
-def state_at(target: Density, params: PyTree) -> State:
-    """The state at some parameters. Its density is zero if they break a constraint."""
+def state_at(target: Density, params: PyTree, current: PyTree) -> State:
+    """The state at some parameters. Its density is zero if they break a constraint.
+
+    A constraint's auxiliary variable stays as it is in the `current` position.
+    """
     position, inside = [], jnp.array(True)
-    for _, constraint, x in target.parameters(params):
-        u = constraint.unconstrain(x).astype(x.dtype)
+    pairs = zip(target.parameters(params), jax.tree.leaves(current), strict=True)
+    for (_, constraint, x), old in pairs:
+        u = constraint.moved(old, x).astype(x.dtype)
         if constraint.event_axes:  # a point off a simplex has an image too
             error = jnp.abs(constraint.constrain(u)[0] - x).max()
             inside &= error <= jnp.finfo(np.float32).eps ** 0.75 * jnp.abs(x).max()

@@ -26,9 +26,10 @@ from mcmcjax.core.noise import Noise, seed_of
 from mcmcjax.core.target import Density, LogDensity, Target
 from mcmcjax.core.tempered import BroadNormal, Tempered, reference_density
 from mcmcjax.kernels.automatic import AUTOMATIC_ACCEPTANCE, declared, kernel_for
+from mcmcjax.kernels.blockwise import Block
 from mcmcjax.kernels.conditional import Conditional
 from mcmcjax.kernels.enumerate import Enumerate
-from mcmcjax.kernels.gibbs import Block, Gibbs
+from mcmcjax.kernels.gibbs import Gibbs
 from mcmcjax.kernels.hmc import HMC
 from mcmcjax.kernels.random_walk import RandomWalk
 
@@ -91,6 +92,8 @@ class Tempering(Kernel):
             check_kernel(self.kernel)
         if isinstance(self.kernel, Tempering):
             raise TypeError("Tempering cannot be nested.")
+        if self.kernel is not None and self.kernel.couples_chains:
+            raise TypeError("Tempering takes a kernel of one chain, and not a Population.")
         if not (isinstance(self.reference, BroadNormal | None) or callable(self.reference)):
             raise TypeError(
                 f"reference must be a function of the parameters, got {self.reference!r}."
