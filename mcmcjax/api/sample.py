@@ -12,6 +12,7 @@ import jax
 
 from mcmcjax.api.deadline import Deadline
 from mcmcjax.api.fit import Fit
+from mcmcjax.api.generative import summed_out
 from mcmcjax.api.identity import identity
 from mcmcjax.api.model import Model, Source, traceable_models
 from mcmcjax.api.problems import Interrupted, SamplingError, SamplingWarning
@@ -91,7 +92,7 @@ def sample(
         raise ValueError("Give ess or draws, not both.")
     if kernel is not None:
         check_kernel(kernel)
-    target = _target(log_density, data, constraints)
+    target = summed_out(as_target(log_density, data, constraints), kernel)
     storage = None if store is None else Storage(store)
     if storage:
         seed = storage.stored_seed() if seed is None else seed
@@ -108,6 +109,11 @@ def sample(
         contextlib.ExitStack() as held,
     ):
         *_, last = models = traceable_models(source, dtype)
+        if last.functions:
+            # The chains stay beside a Python function, where float64 costs nothing.
+            settings = dataclasses.replace(settings, devices=jax.local_devices(backend="cpu")[:1])
+            held.enter_context(settings.scope())
+            models = models if dtype else [last]
         if chains is None and starts is None:
             first_points = first_points.repeated(
                 default_chains(last.footprint, len(settings.devices))
@@ -123,15 +129,15 @@ def sample(
                 identify = functools.partial(identity, model, first_points, settings)
                 if storage and not storage.resume(sampler, identify, held):
                     continue
-                _run_to_the_end(sampler, bar, storage, deadline)
+                run_to_the_end(sampler, bar, storage, deadline)
                 # What looks like a fault of the density in float32 may be none in float64.
                 if model is last or not sampler.status.fault:
-                    fit = _fit(sampler, storage)
+                    fit = extendable_fit(sampler, storage)
                     break
     return _right_or_loud(fit, sampler)
 
 
-def _run_to_the_end(
+def run_to_the_end(
     sampler: Sampler, progress: Progress, storage: Storage | None, deadline: Deadline
 ) -> None:
     """On Ctrl-C or at the deadline, raise an error that holds what was drawn."""
@@ -146,17 +152,19 @@ def _run_to_the_end(
             if is_late:
                 problem = deadline.problem(step)
                 raise SamplingError(
-                    str(problem), dataclasses.replace(_fit(sampler, storage), problems=[problem])
+                    str(problem),
+                    dataclasses.replace(extendable_fit(sampler, storage), problems=[problem]),
                 )
         offer(sampler, urgent=True)
     except KeyboardInterrupt:
         # Writing takes all processes, and the others may not have been stopped.
         if storage and jax.process_count() == 1:
             storage.flush()
-        raise Interrupted(_fit(sampler, storage)) from None
+        raise Interrupted(extendable_fit(sampler, storage)) from None
 
 
-def _fit(sampler: Sampler, storage: Storage | None) -> Fit:
+def extendable_fit(sampler: Sampler, storage: Storage | None) -> Fit:
+    """The sampler's fit so far, with the means to draw more."""
     return Fit.of(sampler, functools.partial(_extend, sampler, storage and storage.bookmark()))
 
 
@@ -187,12 +195,12 @@ def _extend(sampler: Sampler, storage: Storage | None, wanted: Length, deadline:
             storage.continuing() if storage else contextlib.nullcontext(),
         ):
             sampler = sampler.extended(wanted)
-            _run_to_the_end(sampler, progress, storage, deadline)
-        fit = _fit(sampler, storage)
+            run_to_the_end(sampler, progress, storage, deadline)
+        fit = extendable_fit(sampler, storage)
     return _right_or_loud(fit, sampler)
 
 
-def _target(log_density: Any, data: PyTree, constraints: PyTree) -> Target:
+def as_target(log_density: Any, data: PyTree, constraints: PyTree) -> Target:
     if not isinstance(log_density, Target):
         return Target(log_density, data, constraints)
     if data is not None or constraints is not None:
