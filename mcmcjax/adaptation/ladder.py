@@ -63,7 +63,7 @@ class Ladder(Adapter):
         )
         adapter, kernel = self._each(kernel, refit_rung, *by_rung)
         rejection = 1 - window.mean(window.infos.swaps.rate)
-        reference, is_kept = _fitted_reference(kernel.reference, window)
+        reference, is_kept = fitted_reference(kernel.reference, window)
         is_even = rejection.max() < rejection.mean() + xp.where(window.burning_in, 0.3, 0.12)
         kernel = kernel.replace(ladder=_respaced(kernel.ladder, rejection), reference=reference)
         return adapter.replace(is_settled=1.0 * (is_even & is_kept)), kernel
@@ -101,7 +101,7 @@ def _respaced(ladder: Array, rejection: Array) -> Array:
     return xp.concatenate([ladder[:1], xp.clip(inner, SMALLEST, 1.0), ladder[-1:]])
 
 
-def _fitted_reference(reference: Any, window: Window) -> tuple[Any, Any]:
+def fitted_reference(reference: Any, window: Window) -> tuple[Any, Any]:
     """A broad normal around the chains, and whether the last one would do, and so was kept."""
     if not isinstance(reference, BroadNormal):
         return reference, True
