@@ -14,12 +14,12 @@ from mcmcjax.core.autoregressive import PRODUCTS, Autoregressive
 
 _MOST_PARAMETERS = 700  # beyond which the linear part stays as it is
 _MOST_COORDINATES_FOR_TERMS = 50
-_STEPS, _ROUNDS, _LEAST_GAIN = 8, 4, 0.003
+_STEPS, _ROUNDS, _LEAST_GAIN = 5, 4, 0.004
 _CLOSE_FIT = 0.03  # a spread that leaves nothing worth another start
 _SIGNIFICANCE = 5.0  # times the optimism of one parameter
 _BY_SPREAD, _BY_LIKELIHOOD = 100.0, 0.1
 _HIGH_ACCEPTANCE, _MARGIN = 0.6, 0.1
-_MOST_SKEW, _LOG_TAILS = 1.5, (-0.5, 1.0)
+_MOST_SKEW, _LOG_TAILS = 1.5, (-0.7, 1.0)
 
 
 class Training(NamedTuple):
@@ -63,7 +63,7 @@ class _Trial(NamedTuple):
 
 
 def refit(
-    old: Autoregressive, points: Training, factor: np.ndarray, acceptance: float
+    old: Autoregressive, points: Training, factor: np.ndarray, acceptance: float, has_walls: bool
 ) -> tuple[Autoregressive, float]:
     """The best map, and how much divergence it saves.
 
@@ -85,7 +85,7 @@ def refit(
         other, other_gain = best_for(likely)
         # Chains that have yet to reach a tail favour a narrow map, so it must win by a margin.
         margin = _MARGIN + len(old.order) * (len(old.order) + 7) / 2 / points.draws
-        if other.loss + margin < _Trial.of(best.transform, likely).loss:
+        if other.loss + margin * (not has_walls) < _Trial.of(best.transform, likely).loss:
             best, gain = other, other_gain
     return best.transform, gain
 

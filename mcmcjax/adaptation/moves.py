@@ -11,11 +11,13 @@ from mcmcjax.adaptation.covariance import Covariance
 from mcmcjax.adaptation.step_size import robbins_monro
 from mcmcjax.adaptation.window import Phase, Window, typical_drop
 from mcmcjax.core.arrays import LARGEST, Array, take
+from mcmcjax.core.kernel import left_support
 
 _POINTS = 4096
 _RETAINED = 0.8  # of the earlier points, at each refit
 _AIM, _MOST_REACH = 0.27, 0.7
 _LEAST_SHARE = 0.04
+_AT_WALLS = 0.1  # of the independent proposals
 _SETTLED_GAIN = 0.1  # in divergence
 
 
@@ -57,8 +59,12 @@ class History(NamedTuple):
         return type(self)(*map(np.concatenate, zip(kept, blank, strict=True)))
 
     def training(self) -> Training:
-        x, log_density, draws = take(self, self.log_density > -np.inf)
-        return Training(x.astype(float), log_density.astype(float), draws > 0, float(draws.sum()))
+        """Several points for each parameter of a map. More would only slow the fit."""
+        rows = np.flatnonzero(self.log_density > -np.inf)[: 1500 + 3 * self.x.shape[1] ** 2]
+        x, log_density, draws = take(self, rows)
+        # Thinned states are each worth more.
+        draws = min(self.draws.sum(), np.count_nonzero(is_state := draws > 0))
+        return Training(x.astype(float), log_density.astype(float), is_state, float(draws))
 
 
 class MoveChoice(Covariance):
@@ -99,7 +105,8 @@ class MoveChoice(Covariance):
             factor = np.asarray(kernel.covariance.factor, float)
             independent = window._replace(weights=window.weights * (window.infos.move == Move.INDEPENDENT))
             acceptance = float(independent.mean(window.infos.acceptance_rate))
-            transform, gain = refit(kernel.transform, points, factor, acceptance)
+            has_walls = bool(independent.mean(left_support(window.infos.fault)) > _AT_WALLS)
+            transform, gain = refit(kernel.transform, points, factor, acceptance, has_walls)
 
         jumps = _jumps(kernel, window)
         shares = (jumps / jumps.max()) ** 3

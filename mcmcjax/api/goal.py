@@ -8,6 +8,7 @@ from mcmcjax.api.checks.symptoms import lasting_problem, names_of
 from mcmcjax.api.record import Record
 from mcmcjax.api.settings import Length
 from mcmcjax.core.machine import gigabytes, host_memory
+from mcmcjax.diagnostics.superchains import independent
 
 # With a fixed length, only an ESS too small for the diagnostics to be reliable is a problem.
 _LEAST_ESS = 400
@@ -31,7 +32,7 @@ class Goal(NamedTuple):
     @classmethod
     def of(cls, wanted: Length, record: Record, thin: int) -> Self:
         """Refuses a run whose draws cannot fit in memory."""
-        chains, superchains = record.run.chains, record.run.superchains
+        chains, superchains = record.run.chains, independent(record.run.superchains)
         # R-hat gets below 1.01 at a little over 100 effective draws a chain, or a superchain.
         groups = chains.size if superchains is None else superchains.count
         worth = max(wanted.ess or _LEAST_ESS, 150 * groups) / chains.size

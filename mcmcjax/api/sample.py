@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from mcmcjax.api.checks.changes import find_changed_function
 from mcmcjax.api.deadline import Deadline
 from mcmcjax.api.fit import Fit
 from mcmcjax.api.generative import summed_out
@@ -24,7 +25,9 @@ from mcmcjax.api.storage import Storage
 from mcmcjax.core.arrays import PyTree, take
 from mcmcjax.core.kernel import Kernel, check_kernel
 from mcmcjax.core.target import Target
+from mcmcjax.store import StoreError
 from mcmcjax.tracing.advice import explaining_runtime_errors
+from mcmcjax.tracing.target import least_chains
 
 _PACKAGE = str(Path(__file__).parent)
 DEFAULT_ESS = 1000
@@ -62,6 +65,7 @@ def sample(
 
     Args:
         log_density: `params -> scalar`, or `(params, data) -> scalar` with `data`, or a `Target`.
+            For one in plain Python or NumPy, pass `from_function(f)`.
         init: one point: a number, an array or a pytree. Chains start within ±2 of it in the
             unconstrained space.
         starts: instead of `init`, one point for each chain along a leading axis, used as given.
@@ -115,8 +119,9 @@ def sample(
             held.enter_context(settings.scope())
             models = models if dtype else [last]
         if chains is None and starts is None:
+            least = least_chains(kernel, source.position)
             first_points = first_points.repeated(
-                default_chains(last.footprint, len(settings.devices))
+                default_chains(last.footprint, len(settings.devices), least)
             )
         for model in models:
             with settings.scope(model.dtype):
@@ -129,6 +134,8 @@ def sample(
                 identify = functools.partial(identity, model, first_points, settings)
                 if storage and not storage.resume(sampler, identify, held):
                     continue
+                if storage and (cause := find_changed_function(sampler.backend, sampler.run.chains)):
+                    raise StoreError(f"{store} holds a run of another model: {cause}")
                 run_to_the_end(sampler, bar, storage, deadline)
                 # What looks like a fault of the density in float32 may be none in float64.
                 if model is last or not sampler.status.fault:
@@ -184,7 +191,8 @@ def _extend(sampler: Sampler, storage: Storage | None, wanted: Length, deadline:
         raise ValueError("The run was stopped before its kernel was tuned. Call sample again.")
     model, settings, storage = sampler.model, sampler.settings, storage and storage.bookmark()
     with settings.scope(model.dtype):
-        if Model.of(model.source, model.dtype).digests() != model.digests():
+        has_changed = Model.of(model.source, model.dtype).digests() != model.digests()
+        if has_changed or find_changed_function(sampler.backend, sampler.run.chains):
             raise ValueError(
                 "A global or captured value that the model reads has changed since this fit was "
                 "made, so more draws would be from another posterior. Pass such values in `data`."

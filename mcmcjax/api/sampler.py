@@ -82,6 +82,7 @@ class Sampler:
             self.backend.placement.sharding,
         )
         with explaining("The log density, or a function of the kernel,"):
+            starts = starts.for_kernel(kernel)
             states = starts.states(self.backend, chains, rng)
             self.run = Run(chains._replace(states=states), starts.superchains, states.position)
             self._use_kernel(chains.kernel)

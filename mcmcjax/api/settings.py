@@ -17,6 +17,7 @@ from mcmcjax.core.machine import chosen_devices, count_cores
 from mcmcjax.core.noise import seed_of
 
 CPU_CHAINS, ACCELERATOR_CHAINS = 16, 2048
+_WALKERS = 32
 _COSTLY_FOOTPRINT, _VALUES_THAT_FILL_A_DEVICE = 1 << 15, 1 << 25
 
 
@@ -83,11 +84,12 @@ class Settings:
         return np.random.default_rng(self.seed if is_int else np.asarray(seed_of(self.seed)))
 
 
-def default_chains(footprint: int, devices: int) -> int:
+def default_chains(footprint: int, devices: int, least: int = 1) -> int:
     """Tens on a CPU. On an accelerator, as many as keep it busy, and no more.
 
     Each chain must burn in and reach a good R-hat. That counts once a batch of gradients costs in
     proportion to its size, unless there are cores to spare. `footprint` is that of one chain.
+    An ensemble gets twice the `least` that it needs.
     """
     if precision.platform() == "cpu":
         is_costly = footprint >= _COSTLY_FOOTPRINT and count_cores() <= CPU_CHAINS // 4
@@ -95,6 +97,7 @@ def default_chains(footprint: int, devices: int) -> int:
     else:
         on_each = _VALUES_THAT_FILL_A_DEVICE >> footprint.bit_length()
         chains = min(max(on_each * devices, CPU_CHAINS), ACCELERATOR_CHAINS)
+    chains = max(chains, 2 * least, _WALKERS * (least > 1))
     return chains + -chains % devices
 
 

@@ -20,11 +20,12 @@ from mcmcjax.core.machine import gigabytes, host_memory
 from mcmcjax.core.module import with_static_functions
 from mcmcjax.core.precision import FLOAT32
 from mcmcjax.core.target import Target
-from mcmcjax.diagnostics.superchains import Superchains
+from mcmcjax.diagnostics.superchains import Superchains, independent
 from mcmcjax.engine.chains import Chains
 from mcmcjax.kernels.enumerate import Enumerate
 from mcmcjax.kernels.gibbs import Gibbs
 from mcmcjax.tracing.casts import log_densities
+from mcmcjax.tracing.target import least_chains
 
 RADIUS = 2.0
 REDRAWS = 100
@@ -83,6 +84,20 @@ class Starts:
         )
         return type(self)(positions, True, groups)
 
+    def for_kernel(self, kernel: Kernel) -> Self:
+        """Coupled chains are one superchain. An ensemble never leaves the span of its starts."""
+        if not kernel.couples_chains:
+            return self
+        x = 1.0 * Layout.of(self.positions, 1).ravel(self.positions)
+        if not self.disperse and self.count >= least_chains(kernel, x[0]) > 1:
+            spread = np.abs(x - x[0]).max(0)
+            if np.linalg.matrix_rank((x - x[0]) / np.where(spread > 0, spread, 1)) < x.shape[1]:
+                raise ValueError(
+                    f"The starts lie in a subspace, which {type(kernel).__name__} could never "
+                    "leave. Add some noise to every coordinate, or give `init` instead."
+                )
+        return dataclasses.replace(self, superchains=Superchains.coupled(self.count))
+
     @property
     def count(self) -> int:
         return len(jax.tree.leaves(self.positions)[0])
@@ -90,7 +105,8 @@ class Starts:
     @property
     def _labels(self) -> Any:
         """The same for chains that share a start."""
-        return np.arange(self.count) if self.superchains is None else self.superchains.labels
+        groups = independent(self.superchains)
+        return np.arange(self.count) if groups is None else groups.labels
 
     def states(self, backend: Backend, chains: Chains, rng: np.random.Generator) -> Any:
         """The chains' first states, all with a finite density and gradient."""

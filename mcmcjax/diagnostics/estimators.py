@@ -110,6 +110,16 @@ def ess_between_chains(series: Array) -> Array:
     return series.shape[-2] * series.var((-2, -1), ddof=1) / spread
 
 
+def ess_of_ensemble(halves: Array) -> Array:
+    """The effective sample size of `split` chains that are coupled (Goodman and Weare 2010).
+
+    Their mean at each draw is one chain, which shows what they do together, such as a slow drift.
+    """
+    *batch, pieces, draws = halves.shape
+    means = halves.reshape(*batch, pieces // 2, 2, draws).mean(-3)
+    return ess(means) * halves.var((-2, -1)) / means.var((-2, -1))
+
+
 def normal_scores(ordered: Array) -> Array:
     """The normal score of each entry of some sorted rows. Ties share their mean rank."""
     size = ordered.shape[-1]

@@ -10,9 +10,10 @@ from mcmcjax.core.arrays import Array, PyTree, namespace, reduce_by
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.machine import fetch
 from mcmcjax.diagnostics.power_sums import power_sums
-from mcmcjax.diagnostics.superchains import Superchains
+from mcmcjax.diagnostics.superchains import Superchains, independent
 
 _BATCHES = 128  # over all chains, at least: their spread gives the ESS to about a tenth
+_PARTS_IF_COUPLED = 4
 
 
 class Sums(NamedTuple):
@@ -101,8 +102,9 @@ class Moments:
 
     def convergence(self, chosen: np.ndarray, superchains: Superchains | None) -> np.ndarray:
         """Rows of the ESS of x, the ESS of (x − mean)², and the worse R-hat of the two."""
-        for_ess = self._parts(max(2 * _BATCHES // self._chains, 1))
-        for_rhat = self._parts(2 if superchains is None else 1)
+        least = _PARTS_IF_COUPLED if superchains is not independent(superchains) else 1
+        for_ess = self._parts(max(2 * _BATCHES // self._chains, least))
+        for_rhat = self._parts(2 if independent(superchains) is None else 1)
         return fetch(self._call(_convergence, self.sums, for_ess, for_rhat, superchains))[:, chosen]
 
     def table(self, superchains: Superchains | None) -> np.ndarray:
@@ -186,7 +188,10 @@ def _convergence(sums: Sums, for_ess: Any, for_rhat: Any, superchains: Superchai
 
     squares, units = between(for_ess, None)
     ess = size * total * (units - 1) / squares
-    squares, units = between(for_rhat, superchains)
+    if superchains is not None and superchains.count == 1:
+        squares, units = between(for_ess, superchains)
+        ess = xp.where(units > 1, xp.minimum(ess, size * total * (units - 1) / squares), ess)
+    squares, units = between(for_rhat, independent(superchains))
     # Rounding can take the variance within frozen chains below zero.
     within = xp.maximum(total - squares / size, 0.0)
     rhat = xp.sqrt(1 + squares / size * units / (units - 1) / within)

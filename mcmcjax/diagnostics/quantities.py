@@ -12,7 +12,7 @@ from mcmcjax.core.arrays import Array, is_traced, namespace, when
 from mcmcjax.core.data import as_array
 from mcmcjax.core.machine import map_over_cores
 from mcmcjax.diagnostics import estimators
-from mcmcjax.diagnostics.superchains import Superchains
+from mcmcjax.diagnostics.superchains import Superchains, are_coupled
 
 MIN_DRAWS, SHORT_CHAIN = 4, 100
 TAIL_SHARES = (0.05, 0.95)
@@ -22,12 +22,13 @@ _VALUES_PER_BATCH = 1 << 16  # small enough to stay in the processor's cache
 class Quantities:
     """Draws with axes (quantity, chain, draw).
 
-    With `short_chains`, effective sample sizes come from the spread of the chains' means.
+    With `short_chains`, effective sample sizes come from the spread of the chains' means. If the
+    chains are `coupled`, they are at most what the series of the mean over all chains shows.
     """
 
-    def __init__(self, series: Array, short_chains: bool = False) -> None:
+    def __init__(self, series: Array, short_chains: bool = False, coupled: bool = False) -> None:
         self.series, self._xp = series, namespace(series)
-        self._short_chains = short_chains
+        self._short_chains, self._coupled = short_chains, coupled
         self._is_split = series.shape[-1] >= MIN_DRAWS and not short_chains
         self._pieces = estimators.split(series) if self._is_split else series
 
@@ -67,7 +68,7 @@ class Quantities:
 
     def convergence(self, superchains: Any) -> list[Array]:
         """The bulk ESS, the tail ESS and R-hat, which is nested if there are superchains."""
-        rhat = self.rhat() if superchains is None else self.nested_rhat(superchains)
+        rhat = self.rhat() if superchains is None or self._coupled else self.nested_rhat(superchains)
         return [self.ess_bulk(), self.ess_tail(), rhat]
 
     def sd(self) -> Array:
@@ -81,7 +82,10 @@ class Quantities:
         if not (self._is_split or self._short_chains):
             return self._xp.full(len(values), np.nan)
         estimate = estimators.ess_between_chains if self._short_chains else estimators.ess
-        return self._xp.where(self.is_finite & ~self._frozen, estimate(values), np.nan)
+        size = estimate(values)
+        if self._coupled:
+            size = self._xp.fmin(size, estimators.ess_of_ensemble(values))
+        return self._xp.where(self.is_finite & ~self._frozen, size, np.nan)
 
     def _worse_rhat(self, estimate: Callable[[Array], Array]) -> Array:
         bulk = estimate(self._scores)
@@ -155,12 +159,13 @@ def each_quantity(
     array = as_draws(draws)
     chains, length, *shape = array.shape
     # Many short chains tell more by their spread than by their autocorrelation.
-    short_chains = superchains is not None and length < SHORT_CHAIN
+    coupled = are_coupled(superchains)
+    short_chains = superchains is not None and not coupled and length < SHORT_CHAIN
     columns = array.reshape(chains, length, math.prod(shape))
     if not columns.size:
         return np.empty(shape)
     if isinstance(columns, jax.Array):
-        batch = Quantities(columns.transpose(2, 0, 1).astype(float), short_chains)
+        batch = Quantities(columns.transpose(2, 0, 1).astype(float), short_chains, coupled)
         traced = jax.numpy.asarray(statistic(batch))
         return traced.reshape((*traced.shape[:-1], *shape))
     width = max(1, _VALUES_PER_BATCH // (chains * length))
@@ -168,7 +173,7 @@ def each_quantity(
     def of_batch(start: int) -> np.ndarray:
         series = np.ascontiguousarray(np.moveaxis(columns[..., start : start + width], 2, 0), float)
         with np.errstate(all="ignore"):
-            return np.asarray(statistic(Quantities(series, short_chains)))
+            return np.asarray(statistic(Quantities(series, short_chains, coupled)))
 
     values = np.concatenate(map_over_cores(of_batch, range(0, columns.shape[2], width)), -1)
     return values.reshape((*values.shape[:-1], *shape))[()]

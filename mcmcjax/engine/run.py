@@ -27,7 +27,7 @@ from mcmcjax.core.arrays import (
     when,
 )
 from mcmcjax.core.euclidean import inner_states
-from mcmcjax.diagnostics.superchains import Superchains
+from mcmcjax.diagnostics.superchains import Superchains, independent
 from mcmcjax.engine.blocks import Rows, tuning_block
 from mcmcjax.engine.burn_in import BurnIn, move_chains
 from mcmcjax.engine.chains import Chains
@@ -152,10 +152,13 @@ def end_window(run: Run, evaluate: Callable[[PyTree], Any]) -> tuple[Run, Array]
         memory = chains.kernel.memory(dimension)
         inner = window._replace(states=inner_states(window.states))
         new, stalled, steady = burn_in.observe(inner, chains.kernel, schedule, memory, dimension)
+        if chains.kernel.couples_chains:
+            # Copies of too few walkers would span a subspace, which an ensemble never leaves.
+            stalled &= steady.sum() > dimension
         own = new.level, chains.states
         (level, states), moved = when(
             stalled.any(),
-            lambda: move_chains(own, stalled, steady, chains, run.superchains),
+            lambda: move_chains(own, stalled, steady, chains, independent(run.superchains)),
             (own, stalled),
         )
         return new._replace(level=level), states, moved

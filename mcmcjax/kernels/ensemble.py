@@ -15,10 +15,9 @@ from mcmcjax.adaptation.step_size import StepSize
 from mcmcjax.adaptation.window import Window
 from mcmcjax.core.arguments import check_between
 from mcmcjax.core.arrays import Array, PyTree, namespace, select, take
-from mcmcjax.core.euclidean import Point
+from mcmcjax.core.euclidean import EuclideanKernel, Point
 from mcmcjax.core.kernel import Info, Kernel, Population, metropolis
 from mcmcjax.core.target import LogDensity
-from mcmcjax.kernels.random_walk import RandomWalk
 
 MOVES = ("stretch", "differential", "side")
 _LEAPS = 0.05  # of the differential moves, which take the whole difference to cross between modes
@@ -42,6 +41,7 @@ class Ensemble(Population):
     covariance: Any = None  # which the warm-up measures for the checks. No move reads it
 
     step_size_bounds = (1e-3, 2.0)
+    uses_gradient = False
 
     def __post_init__(self) -> None:
         check_between("step_size", self.step_size, 0, np.inf)
@@ -57,8 +57,8 @@ class Ensemble(Population):
                 raise ValueError(f"The weights of moves must be positive, got {self.moves!r}.")
         self._set("moves", weights)
 
-    @staticmethod
-    def least_chains(dimension: int) -> int:
+    def least_chains(self, dimension: int) -> int:
+        """So that each half can span the space."""
         return 2 * dimension + 2
 
     def memory(self, dimension: int) -> float:
@@ -68,15 +68,17 @@ class Ensemble(Population):
         return 1
 
     def init(self, target: LogDensity, position: PyTree) -> Point:
-        return RandomWalk.init(self, target, position)  # type: ignore[arg-type]
-
-    uses_gradient = False
+        return EuclideanKernel.init(self, target, position)  # type: ignore[arg-type]
 
     def step(self, key: Array, target: LogDensity, state: Point) -> tuple[Point, Info]:
         if state.x.ndim != 2:
             raise TypeError(
                 "Ensemble moves all chains at once, so it cannot be part of another kernel. Pass "
                 "it as kernel= itself, or use mj.RandomWalk() or mj.Slice() there."
+            )
+        if len(state.x) < (least := self.least_chains(size := state.x.shape[1])):
+            raise ValueError(
+                f"Ensemble needs at least {least} chains for {size} coordinates, got {len(state.x)}."
             )
         for_order, *keys = jax.random.split(key, 3)
         # New halves in each transition let every walker guide every other.

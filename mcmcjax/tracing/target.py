@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from mcmcjax.core.arrays import Array, PyTree, is_continuous, is_traced, rebuild
 from mcmcjax.core.kernel import Kernel
+from mcmcjax.core.layout import Layout
 from mcmcjax.core.module import Module
 from mcmcjax.core.noise import Noise
 from mcmcjax.core.target import Density, Parameter, Target
@@ -105,10 +106,17 @@ def _transition(kernel: Any, target: TracedTarget, position: PyTree) -> Program:
             state = kernel.resume(target, state.position, state)
         shared = kernel.share(seed[0].astype(jnp.float32))
         if kernel.couples_chains:
-            state = jax.tree.map(lambda leaf: jnp.stack([leaf] * _CHAINS_OF_A_POPULATION), state)
+            count = max(_CHAINS_OF_A_POPULATION, least_chains(kernel, position))
+            state = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *jnp.shape(leaf))), state)
         return shared.step(jax.random.wrap_key_data(seed, impl="threefry2x32"), target, state)
 
     return Program.of(transition, (kernel, target), position, jax.ShapeDtypeStruct((2,), "uint32"))
+
+
+def least_chains(kernel: Kernel | None, position: PyTree) -> int:
+    """How many chains a kernel needs, if it says so with a method of this name."""
+    rule = getattr(kernel, "least_chains", None)
+    return rule(Layout.of(position).size) if rule else 1
 
 
 def _value(target: Target, position: PyTree) -> Array:
