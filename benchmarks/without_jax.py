@@ -113,19 +113,21 @@ def run_emcee(model, move, seed, options):
     )
     sampler.random_state = np.random.RandomState(seed).get_state()
     state = np.random.default_rng(seed).uniform(-2, 2, (walkers, layout.size))
-    steps, most = 200, options.budget // walkers
+    steps, most = 400, options.budget // walkers
     while True:
         state = sampler.run_mcmc(state, steps - sampler.iteration, skip_initial_state_check=True)
-        draws = target.constrain(layout.unravel(sampler.get_chain().swapaxes(0, 1)))
+        # This leaves ten draws or more for each effective one, and saves most of the judging.
+        chain = sampler.get_chain(thin=max(steps // 600, 1)).swapaxes(0, 1)
+        draws = target.constrain(layout.unravel(chain))
         reported = model.reported(draws)
         kept = (
-            {name: values[:, int(share * steps) :] for name, values in reported.items()}
-            for share in (0.05, 0.1, 0.2, 0.35, 0.5, 0.75)
+            {name: values[:, int(share * chain.shape[1]) :] for name, values in reported.items()}
+            for share in (0.05, 0.15, 0.3, 0.5, 0.75)
         )
         is_right, size = max((model.is_right(part), ess.by_arviz(part)) for part in kept)
         if (is_right and size >= EMCEE_ESS) or steps >= most:
             return is_right, size, walkers * (steps + 1)
-        growth = np.clip(EMCEE_ESS / size, 1.2, 2) if is_right else 2
+        growth = np.clip(EMCEE_ESS / size, 1.2, 4) if is_right else 3
         steps = min(int(growth * steps), most)
 
 
@@ -192,7 +194,7 @@ def main():
         __doc__, "without_jax", posteriors=(names, names), samplers=(samplers, samplers)
     )
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
-    parser.add_argument("--budget", type=int, default=200_000, help="evaluations for emcee")
+    parser.add_argument("--budget", type=int, default=150_000, help="evaluations for emcee")
     parser.add_argument("--pool", action="store_true")
     options = parser.parse_args()
     if options.pool:

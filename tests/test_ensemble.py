@@ -57,7 +57,7 @@ def test_wrong_calls_are_refused():
     }.items():
         with pytest.raises(ValueError, match=message):
             mj.sample(standard_normal, kernel=mj.Ensemble(), **options)
-    with pytest.raises(TypeError, match="all chains at once"):
+    with pytest.raises(TypeError, match="moves all chains"):
         mj.sample(lambda p: -(p["x"] ** 2), {"x": 0}, kernel=mj.Gibbs({"x": mj.Ensemble()}))
     for moves in "snooker", [], {"side": -1}, 3:
         with pytest.raises(ValueError, match="moves"):
@@ -79,7 +79,9 @@ def test_it_runs_under_jit():
 @pytest.mark.parametrize("keep", ["draws", "moments"])
 def test_a_stopped_run_resumes_to_the_same_end(tmp_path, keep):
     def run(**options):
-        return mj.sample(standard_normal, [0, 0], kernel=mj.Ensemble(), seed=1, keep=keep, **options)
+        return mj.sample(
+            standard_normal, [0, 0], kernel=mj.Ensemble(), seed=1, keep=keep, **options
+        )
 
     for _ in range(6):
         with raises_problem("out_of_time"):

@@ -221,13 +221,15 @@ def test_walls_and_discrete_parameters():
         return [0, np.log(3)][p["k"]] if 0 < p["x"] < 1 else -np.inf
 
     constraints = {"k": mj.constraints.integer(0, 1)}
-    fit = mj.sample(mj.from_function(log_density), {"k": 0, "x": 0.5}, constraints=constraints, seed=1)
+    fit = mj.sample(
+        mj.from_function(log_density), {"k": 0, "x": 0.5}, constraints=constraints, seed=1
+    )
     assert_mean(fit.draws["k"], 0.75)
     assert_mean(fit.draws["x"] ** 2, 1 / 3)
 
 
 @slow
-@pytest.mark.parametrize("function", [lambda x: -x[0] ** 2, lambda x: x[1] - x[0] ** 2])
+@pytest.mark.parametrize("function", [lambda x: -(x[0] ** 2), lambda x: x[1] - x[0] ** 2])
 def test_an_improper_density_is_named(function):
     with raises_problem("improper"):
         mj.sample(mj.from_function(function), [0, 0], seed=1)

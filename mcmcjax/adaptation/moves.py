@@ -103,7 +103,9 @@ class MoveChoice(Covariance):
         states = points.x[points.is_state]
         if len(np.unique(points.x[:, 0])) > 2 * size + 4:
             factor = np.asarray(kernel.covariance.factor, float)
-            independent = window._replace(weights=window.weights * (window.infos.move == Move.INDEPENDENT))
+            independent = window._replace(
+                weights=window.weights * (window.infos.move == Move.INDEPENDENT)
+            )
             acceptance = float(independent.mean(window.infos.acceptance_rate))
             has_walls = bool(independent.mean(left_support(window.infos.fault)) > _AT_WALLS)
             transform, gain = refit(kernel.transform, points, factor, acceptance, has_walls)

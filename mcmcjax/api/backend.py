@@ -145,20 +145,24 @@ class Backend(Executor):
         still = chains._replace(states=take(blank, np.arange(self._slices.chains) % count))
         still = with_adapter(still) if chains.states is None else still
         still = still._replace(kernel=still.kernel.standing_still())
-        part, *others = self._tuning_calls(still, 0, 1)[0]
-        self.compiled(blocks.tuning_block, part, *others)
+        calls = self._tuning_calls(still, 0, 1)
+        self.compiled(blocks.tuning_block, *calls[0])
 
-        def piece(first: int) -> Point:
-            own = part._replace(states=self._padded(blank, first, width))
-            return jax.tree.map(np.asarray, blocks.tuning_block(own, *others)[0].states)
+        def pieces(call: Any, firsts: np.ndarray) -> tuple[list[Point], Rows]:
+            (part, target, rows, *others), ends = call, []
+            # Rows that are donated and come back are not copied.
+            for first in firsts:
+                own = part._replace(states=self._padded(blank, first, width))
+                moved, rows = blocks.tuning_block(own, target, rows, *others)
+                ends.append(jax.tree.map(np.array, moved.states))
+            return ends, rows
 
-        firsts = range(0, count, width)
-        if len(self._slices.firsts) == 1:
-            ends = serving(self.model.functions, lambda: list(map(piece, firsts)), probes)
-        else:
-            ends = [
-                task.result() for task in [in_thread(functools.partial(piece, c)) for c in firsts]
-            ]
+        shares = np.array_split(np.arange(0, count, width), len(calls))
+        tasks = [functools.partial(pieces, *share) for share in zip(calls, shares, strict=True)]
+        running = list(map(in_thread, tasks[1:]))
+        done = [serving(self.model.functions, tasks[0], probes), *(r.result() for r in running)]
+        self._spent_rows[jax.tree.structure(still)] = [rows for _, rows in done]
+        ends = [end for own, _ in done for end in own]
         self.count(count)
         return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *ends)
 

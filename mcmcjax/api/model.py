@@ -18,7 +18,7 @@ from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.precision import FLOAT32, FLOAT64, working_precision
 from mcmcjax.core.target import Target
 from mcmcjax.tracing import casts, entries
-from mcmcjax.tracing.advice import explaining
+from mcmcjax.tracing.advice import explaining, is_from_python_function
 from mcmcjax.tracing.broadcasts import check_broadcasts
 from mcmcjax.tracing.fingerprint import code_digest, digest
 from mcmcjax.tracing.gradients import check_gradient
@@ -55,6 +55,8 @@ def traceable_models(source: Source, dtype: Any) -> list[Model]:
             try:
                 models[candidate] = Model.of(source, candidate, models.get(FLOAT64))
             except (TypeError, ValueError, OverflowError) as error:  # such as a float32 carry
+                if is_from_python_function(error):
+                    raise
                 errors += [error] * (candidate in wanted)
     if not (usable := [models[candidate] for candidate in wanted if candidate in models]):
         raise errors[0]

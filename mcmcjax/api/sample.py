@@ -26,7 +26,7 @@ from mcmcjax.core.arrays import PyTree, take
 from mcmcjax.core.kernel import Kernel, check_kernel
 from mcmcjax.core.target import Target
 from mcmcjax.store import StoreError
-from mcmcjax.tracing.advice import explaining_runtime_errors
+from mcmcjax.tracing.advice import explaining_runtime_errors, is_from_python_function
 from mcmcjax.tracing.target import least_chains
 
 _PACKAGE = str(Path(__file__).parent)
@@ -134,7 +134,9 @@ def sample(
                 identify = functools.partial(identity, model, first_points, settings)
                 if storage and not storage.resume(sampler, identify, held):
                     continue
-                if storage and (cause := find_changed_function(sampler.backend, sampler.run.chains)):
+                if storage and (
+                    cause := find_changed_function(sampler.backend, sampler.run.chains)
+                ):
                     raise StoreError(f"{store} holds a run of another model: {cause}")
                 run_to_the_end(sampler, bar, storage, deadline)
                 # What looks like a fault of the density in float32 may be none in float64.
@@ -168,6 +170,10 @@ def run_to_the_end(
         if storage and jax.process_count() == 1:
             storage.flush()
         raise Interrupted(extendable_fit(sampler, storage)) from None
+    except Exception as error:
+        if storage and is_from_python_function(error):
+            storage.flush()
+        raise
 
 
 def extendable_fit(sampler: Sampler, storage: Storage | None) -> Fit:

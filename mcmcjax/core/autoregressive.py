@@ -54,7 +54,11 @@ class Autoregressive(Transform):
 
     def moments(self, u: Array, rows: Any = slice(None)) -> tuple[Array, Array]:
         """m and log s, of all coordinates or of some."""
-        means, log_scales, (first, second) = self.means[rows], self.log_scales[rows], self.pairs[:, rows]
+        means, log_scales, (first, second) = (
+            self.means[rows],
+            self.log_scales[rows],
+            self.pairs[:, rows],
+        )
         mean = means[:, 0] + u @ means[:, 1:].T
         mean += (self.products[rows] * u[..., first] * u[..., second]).sum(-1)
         log_scale = log_scales[:, 0] + u @ log_scales[:, 1:].T

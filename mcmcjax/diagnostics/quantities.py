@@ -68,7 +68,9 @@ class Quantities:
 
     def convergence(self, superchains: Any) -> list[Array]:
         """The bulk ESS, the tail ESS and R-hat, which is nested if there are superchains."""
-        rhat = self.rhat() if superchains is None or self._coupled else self.nested_rhat(superchains)
+        rhat = (
+            self.rhat() if superchains is None or self._coupled else self.nested_rhat(superchains)
+        )
         return [self.ess_bulk(), self.ess_tail(), rhat]
 
     def sd(self) -> Array:

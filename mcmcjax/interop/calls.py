@@ -9,6 +9,7 @@ import numpy as np
 
 from mcmcjax.core.arrays import PyTree, take
 from mcmcjax.core.layout import Layout, named_leaves
+from mcmcjax.tracing.advice import AT_A_POINT
 
 
 class _WrongResult(TypeError):
@@ -58,7 +59,7 @@ class Calls(NamedTuple):
         # One at a time, the points show which of them is at fault.
         results = np.concatenate([self.together(point[None]) for point in points])
         if not (self.probes and np.isnan(results).any()):
-            failure.add_note(f"In the log density, at one of {self._in_words(points)}")
+            failure.add_note(f"{AT_A_POINT} one of {self._in_words(points)}")
             raise failure
         return results
 
@@ -104,7 +105,7 @@ class Calls(NamedTuple):
                     self.gradient(params, *self.data)
             except type(error):
                 return
-        error.add_note(f"In the log density, at {self._in_words(point)}")
+        error.add_note(f"{AT_A_POINT} {self._in_words(point)}")
         raise error
 
     def _in_words(self, points: np.ndarray) -> str:

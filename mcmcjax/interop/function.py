@@ -102,7 +102,7 @@ class PythonDensity(PythonCode):
 _ARRAY = ...  # stands among the data for an array that the program passes
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Callback:
     """The host's side. Every argument has the same count of batch axes, each maybe of length 1."""
 

@@ -13,8 +13,7 @@ from mcmcjax.adaptation.adapter import Adapter, Combined
 from mcmcjax.adaptation.covariance import Covariance, fit
 from mcmcjax.adaptation.step_size import StepSize
 from mcmcjax.adaptation.window import Window
-from mcmcjax.core.arguments import check_between
-from mcmcjax.core.arrays import Array, PyTree, namespace, select, take
+from mcmcjax.core.arrays import Array, namespace, select, take
 from mcmcjax.core.euclidean import EuclideanKernel, Point
 from mcmcjax.core.kernel import Info, Kernel, Population, metropolis
 from mcmcjax.core.target import LogDensity
@@ -23,7 +22,7 @@ MOVES = ("stretch", "differential", "side")
 _LEAPS = 0.05  # of the differential moves, which take the whole difference to cross between modes
 
 
-class Ensemble(Population):
+class Ensemble(Population, EuclideanKernel):
     """Affine-invariant moves without gradients. Each half of the chains moves given the other.
 
     With a and b from the other half, and σ = `step_size`, a walker at x proposes
@@ -32,30 +31,27 @@ class Ensemble(Population):
     - "side": x + σ·1.687/√d·ξ·(a − b), with ξ standard normal (Chen 2025).
 
     moves: one name, several, or a dict of their weights.
-    step_size: σ, which the warm-up tunes towards `target_acceptance`.
+    step_size: σ, from 1, which the warm-up tunes towards a `target_acceptance` of 0.3.
+
+    No move reads the `covariance`, which the warm-up measures for the checks.
     """
 
-    moves: Any = ("differential", "side", "stretch")
-    step_size: float | Any = 1.0
-    target_acceptance: float | Any = 0.3
-    covariance: Any = None  # which the warm-up measures for the checks. No move reads it
+    moves: Any = MOVES
 
     step_size_bounds = (1e-3, 2.0)
     uses_gradient = False
 
-    def __post_init__(self) -> None:
-        check_between("step_size", self.step_size, 0, np.inf)
-        check_between("target_acceptance", self.target_acceptance, 0, 1)
-        names = [self.moves] if isinstance(self.moves, str) else self.moves
-        is_named = isinstance(names, Mapping | list | tuple) and all(n in MOVES for n in names)
-        if not (is_named and names):
-            raise ValueError(f"moves must be some of {MOVES}, got {self.moves!r}.")
-        weights = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names, 1.0)
-        if all(isinstance(weight, numbers.Real) for weight in weights.values()):
-            weights = {name: float(weight) for name, weight in weights.items()}
-            if not (min(weights.values()) >= 0 and 0 < sum(weights.values()) < np.inf):
-                raise ValueError(f"The weights of moves must be positive, got {self.moves!r}.")
-        self._set("moves", weights)
+    # A generated `__init__` would take `moves` last.
+    def __init__(
+        self,
+        moves: Any = MOVES,
+        step_size: float | Any = None,
+        target_acceptance: float | Any = None,
+        covariance: Any = None,
+    ) -> None:
+        self.step_size, self.target_acceptance = step_size, target_acceptance
+        self.moves, self.covariance = _weights(moves), covariance
+        EuclideanKernel.__post_init__(self)
 
     def least_chains(self, dimension: int) -> int:
         """So that each half can span the space."""
@@ -67,8 +63,8 @@ class Ensemble(Population):
     def static_evaluations(self) -> int:
         return 1
 
-    def init(self, target: LogDensity, position: PyTree) -> Point:
-        return EuclideanKernel.init(self, target, position)  # type: ignore[arg-type]
+    def optimum(self, dimension: int) -> tuple[float, float]:
+        return 1.0, 0.3
 
     def step(self, key: Array, target: LogDensity, state: Point) -> tuple[Point, Info]:
         if state.x.ndim != 2:
@@ -99,10 +95,11 @@ class Ensemble(Population):
         a = others[index % len(others)]
         b = others[(index + 1 + (for_b * (len(others) - 1)).astype(int)) % len(others)]
 
-        reach = 1 + 2 * self.step_size / size**0.5
+        sigma = self.completed(size).step_size
+        reach = 1 + 2 * sigma / size**0.5
         z = ((reach - 1) * u + 1) ** 2 / reach
-        gamma = jnp.where(u < _LEAPS, 1.0, self.step_size * 2.38 / (2 * size) ** 0.5)
-        sideways = self.step_size * 1.687 / size**0.5 * jax.scipy.special.ndtri(u)
+        gamma = jnp.where(u < _LEAPS, 1.0, sigma * 2.38 / (2 * size) ** 0.5)
+        sideways = sigma * 1.687 / size**0.5 * jax.scipy.special.ndtri(u)
         totals = jnp.cumsum(jnp.array([self.moves.get(name, 0.0) for name in MOVES]))
         stretches, differs = for_move * totals[-1] < totals[:2, None]
         along = jnp.where(differs, gamma, sideways)[:, None] * (a - b)
@@ -116,6 +113,19 @@ class Ensemble(Population):
 
     def _log_hastings(self, z: Array, dimension: int) -> Array:
         return (dimension - 1) * jnp.log(z)
+
+
+def _weights(moves: Any) -> dict[str, Any]:
+    names = [moves] if isinstance(moves, str) else moves
+    is_named = isinstance(names, Mapping | list | tuple) and all(n in MOVES for n in names)
+    if not (is_named and names):
+        raise ValueError(f"moves must be some of {MOVES}, got {moves!r}.")
+    weights = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names, 1.0)
+    if all(isinstance(weight, numbers.Real) for weight in weights.values()):
+        weights = {name: float(weight) for name, weight in weights.items()}
+        if not (min(weights.values()) >= 0 and 0 < sum(weights.values()) < np.inf):
+            raise ValueError(f"The weights of moves must be positive, got {moves!r}.")
+    return weights
 
 
 class _Spread(Adapter):
@@ -142,5 +152,5 @@ class _Spread(Adapter):
 
 @adapter_for.register
 def _ensemble_adapter(kernel: Ensemble, states: Point) -> tuple[Adapter, Kernel]:
-    _, kernel = Covariance.start(kernel, None, states)
+    _, kernel = Covariance.start(kernel.completed(states.x.shape[-1]), None, states)
     return Combined((StepSize.start(states), _Spread())), kernel

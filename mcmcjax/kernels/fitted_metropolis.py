@@ -19,8 +19,8 @@ from mcmcjax.core.target import LogDensity
 from mcmcjax.kernels.random_walk import RandomWalk
 
 _ARCHIVE = 256
-_FIRST_SHARES = np.array([0.4, 0.3, 0.1, 0.2])
-_WIDTH_SHARES = np.array([0.88, 0.09, 0.03])
+_FIRST_SHARES = 0.4, 0.3, 0.1, 0.2
+_WIDTH_SHARES = 0.88, 0.09, 0.03
 
 
 class MoveInfo(NamedTuple):
@@ -71,7 +71,7 @@ class FittedMetropolis(RandomWalk):
             covariance=Dense(factor),
             transform=Autoregressive.normal(mean, factor),
             archive=mean + normals @ factor.T,
-            shares=_FIRST_SHARES,
+            shares=np.array(_FIRST_SHARES),
             gamma=2.38 / (2 * len(mean)) ** 0.5,
         )
 
@@ -82,15 +82,16 @@ class FittedMetropolis(RandomWalk):
         move = _pick(uniforms[0], self.shares)
 
         widths = jnp.array([1, 1 + 1.2 / size**0.5, 1 + 5 / size**0.5], x.dtype)
+        width_shares = jnp.array(_WIDTH_SHARES, x.dtype)
 
         def log_parts(z: Array) -> Array:
-            return jnp.log(_WIDTH_SHARES) - size * jnp.log(widths) - z @ z / (2 * widths**2)
+            return jnp.log(width_shares) - size * jnp.log(widths) - z @ z / (2 * widths**2)
 
         z, log_jacobian = self.transform.pull(x)
         is_independent = move == int(Move.INDEPENDENT)
         reach = jnp.where(is_independent, 1.0, self.reach)
         parts = jax.nn.softmax(log_parts(z))
-        width = widths[_pick(uniforms[1], jnp.where(is_independent, _WIDTH_SHARES, parts))]
+        width = widths[_pick(uniforms[1], jnp.where(is_independent, width_shares, parts))]
         new_z = jnp.sqrt(1 - reach**2) * z + reach * width * xi
         mapped, new_log_jacobian = self.transform.push(new_z)
         log_hastings = log_sum(log_parts(z), 0) - log_sum(log_parts(new_z), 0)

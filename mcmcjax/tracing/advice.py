@@ -62,11 +62,18 @@ _ADVICE_BY_MESSAGE = {
     ),
 }
 
+_KINDS_WITH_ADVICE = TypeError, IndexError, AttributeError, ValueError, NotImplementedError
+AT_A_POINT = "In the log density, at"  # begins the note on an error of a Python function
 _WITHOUT_JAX = (
     " Or keep it as it is, in plain Python or NumPy: mj.sample(mj.from_function(log_density), ...)."
 )
 # What plain Python does to JAX's arrays in other ways than converting them.
-_SIGNS_OF_NUMPY = r"Tracer|[Tt]raced|JAX arrays are immutable|array element with a sequence"
+_SIGNS_OF_NUMPY = r"Tracer|JAX arrays are immutable|array element with a sequence"
+
+
+def is_from_python_function(error: BaseException) -> bool:
+    """Whether the user's own code raised it, behind `from_function`."""
+    return any(note.startswith(AT_A_POINT) for note in getattr(error, "__notes__", ()))
 
 
 @contextlib.contextmanager
@@ -78,9 +85,11 @@ def explaining(what: str) -> Iterator[None]:
     except tuple(_ADVICE) as error:
         advice = next(text for kind, text in _ADVICE.items() if isinstance(error, kind))
         raise TypeError(f"{what} {advice}.{other_way}") from error
-    except (TypeError, IndexError, AttributeError, ValueError, NotImplementedError) as error:
+    except Exception as error:
+        if is_from_python_function(error):
+            raise
         for sign, advice in _ADVICE_BY_MESSAGE.items():
-            if re.search(sign, str(error)):
+            if isinstance(error, _KINDS_WITH_ADVICE) and re.search(sign, str(error)):
                 raise TypeError(f"{what} {advice}. ({error})") from error
         if other_way and re.search(_SIGNS_OF_NUMPY, str(error)):
             raise TypeError(f"{what} cannot be traced by JAX: {error}{other_way}") from error

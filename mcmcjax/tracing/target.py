@@ -107,7 +107,9 @@ def _transition(kernel: Any, target: TracedTarget, position: PyTree) -> Program:
         shared = kernel.share(seed[0].astype(jnp.float32))
         if kernel.couples_chains:
             count = max(_CHAINS_OF_A_POPULATION, least_chains(kernel, position))
-            state = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *jnp.shape(leaf))), state)
+            state = jax.tree.map(
+                lambda leaf: jnp.broadcast_to(leaf, (count, *jnp.shape(leaf))), state
+            )
         return shared.step(jax.random.wrap_key_data(seed, impl="threefry2x32"), target, state)
 
     return Program.of(transition, (kernel, target), position, jax.ShapeDtypeStruct((2,), "uint32"))

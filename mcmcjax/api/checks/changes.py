@@ -18,7 +18,9 @@ def find_changed_function(backend: Backend, chains: Chains) -> str | None:
     backend.restart_count()
     # A map's way there and back costs some digits.
     tolerance = np.finfo(then.dtype).eps ** 0.5
-    for chain in np.flatnonzero(~np.isclose(now, then, rtol=tolerance**1.5, atol=100 * tolerance))[:1]:
+    for chain in np.flatnonzero(~np.isclose(now, then, rtol=tolerance**1.5, atol=100 * tolerance))[
+        :1
+    ]:
         point = describe_point(model.target, take(states.position, chain))
         return (
             f"the log density was {then[chain]:.10g} at {point}, and now is {now[chain]:.10g}. "
