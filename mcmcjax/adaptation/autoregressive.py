@@ -19,6 +19,7 @@ _CLOSE_FIT = 0.03  # a spread that leaves nothing worth another start
 _SIGNIFICANCE = 5.0  # times the optimism of one parameter
 _BY_SPREAD, _BY_LIKELIHOOD = 100.0, 0.1
 _HIGH_ACCEPTANCE, _MARGIN = 0.6, 0.1
+_NOISE = 6.0  # a squared correlation, times the draws, that chance seldom gives
 _MOST_SKEW, _LOG_TAILS = 1.5, (-0.7, 1.0)
 
 
@@ -29,6 +30,7 @@ class Training(NamedTuple):
     log_density: np.ndarray
     is_state: np.ndarray
     draws: float  # how many independent ones the states are worth
+    distinct: int  # of the points, since a rejection repeats a state
     weight: float = _BY_SPREAD  # of the spread against the likelihood
 
 
@@ -54,7 +56,7 @@ class _Trial(NamedTuple):
 
     def optimism(self, points: Training) -> float:
         """By how much each fitted parameter lowers the loss on these points alone."""
-        weight, left = points.weight, max(1 - self.parameters / len(points.x), 0.1)
+        weight, left = points.weight, max(1 - self.parameters / points.distinct, 0.1)
         noise = 1 + weight**2 * np.mean(self.residuals**2 / (1 + self.residuals**2)) / left**2
         return float(noise / (1 + weight) ** 2 / points.draws)
 
@@ -70,7 +72,7 @@ def refit(
     `factor` is the root of the covariance, and `acceptance` that of independent draws from `old`.
     """
     states = points.x[points.is_state]
-    normal = Autoregressive.normal(states.mean(0), factor, _order(states))
+    normal = Autoregressive.normal(states.mean(0), factor, _order(states, points.draws))
 
     def best_for(points: Training) -> tuple[_Trial, float]:
         trials = [_Trial.of(old, points), _refined(old, points)]
@@ -90,27 +92,30 @@ def refit(
     return best.transform, gain
 
 
-def _order(x: np.ndarray) -> np.ndarray:
+def _order(x: np.ndarray, draws: float) -> np.ndarray:
     """The coordinates, with those first whose value predicts a bend or a spread in the others."""
     u = x - x.mean(0)
     u /= u.std(0)
-    squares = u**2 - 1 - u * (u**3).mean(0)
+    skew = (u**3).mean(0)
+    squares = u**2 - 1 - u * skew
     squares /= squares.std(0)
     # The scale of a funnel predicts the size of its effects, and their sign predicts nothing.
     sizes = np.log(np.abs(u - np.median(u, 0)) + 0.01)
     sizes = (sizes - sizes.mean(0)) / sizes.std(0)
     gains = np.nan_to_num((squares.T @ u) ** 2 + 2 * (u.T @ sizes) ** 2) / len(u) ** 2
-    net, left, order = gains - gains.T, list(range(x.shape[1])), []
+    # Where no dependence stands out from the noise, a skewed coordinate is likely a log scale.
+    net, left, order = gains - gains.T - _NOISE / draws, np.argsort(-np.abs(skew)).tolist(), []
     while left:
-        order.append(left.pop(np.maximum(-net[np.ix_(left, left)], 0).max(1).argmin()))
+        order.append(left.pop(np.maximum(net[np.ix_(left, left)], 0).max(0).argmin()))
     return np.array(order)
 
 
 def _refined(transform: Autoregressive, points: Training) -> _Trial:
     size = points.x.shape[1]
-    fits_linear = size * (size + 7) // 2 < min(_MOST_PARAMETERS, len(points.x) / 2)
+    fits_linear = size * (size + 7) // 2 < min(_MOST_PARAMETERS, points.distinct / 2)
     trial = _Trial.of(transform, points)
-    if not np.isfinite(trial.loss):
+    # Each coordinate has four parameters at the least.
+    if not np.isfinite(trial.loss) or points.distinct < 3 * 4 * size:
         return trial
     for _ in range(_ROUNDS):
         # Terms come first, or else the skew and the tails would stand in for them.

@@ -64,7 +64,10 @@ class History(NamedTuple):
         x, log_density, draws = take(self, rows)
         # Thinned states are each worth more.
         draws = min(self.draws.sum(), np.count_nonzero(is_state := draws > 0))
-        return Training(x.astype(float), log_density.astype(float), is_state, float(draws))
+        distinct = len(np.unique(x[:, 0]))
+        return Training(
+            x.astype(float), log_density.astype(float), is_state, float(draws), distinct
+        )
 
 
 class MoveChoice(Covariance):
@@ -101,7 +104,7 @@ class MoveChoice(Covariance):
         points, size = history.training(), self.history.x.shape[1]
         transform, gain = kernel.transform, LARGEST
         states = points.x[points.is_state]
-        if len(np.unique(points.x[:, 0])) > 2 * size + 4:
+        if points.distinct > 2 * size + 4:
             factor = np.asarray(kernel.covariance.factor, float)
             independent = window._replace(
                 weights=window.weights * (window.infos.move == Move.INDEPENDENT)

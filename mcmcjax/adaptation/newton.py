@@ -6,7 +6,7 @@ batches of points and is sent their log densities, so that a run can pause betwe
 """
 
 from collections.abc import Generator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,8 +61,10 @@ def _climb(x: np.ndarray, value: float, known: list[_Site]) -> Search[_Site | No
     """The peak, or the site of most mass on the way, as in a funnel. None if it is known."""
     factor, path = np.diag(0.1 * np.maximum(np.abs(x), 1)), []
     for _ in range(_MOST_STEPS):
-        factor, gradient = yield from _curvature(x, value, factor)
+        factor, gradient, is_resolved = yield from _curvature(x, value, factor)
         is_peak = bool(gradient @ gradient / 2 < _LEAST_GAIN)
+        if is_peak and not is_resolved:
+            factor, gradient, _ = yield from _curvature(x, value, factor)
         path.append(_Site(x, value, factor, is_peak))
         masses = [site.log_mass for site in path]
         if is_peak or len(path) - np.argmax(masses) > _PATIENCE:
@@ -81,8 +83,11 @@ def _climb(x: np.ndarray, value: float, known: list[_Site]) -> Search[_Site | No
     return path[-1 if path[-1].is_peak and is_near_the_most else np.argmax(masses)]
 
 
-def _curvature(x: np.ndarray, value: float, factor: np.ndarray) -> Search[tuple[np.ndarray, ...]]:
-    """The factor that whitens the absolute Hessian, and the gradient in that space."""
+def _curvature(x: np.ndarray, value: float, factor: np.ndarray) -> Search[tuple[Any, ...]]:
+    """The factor that whitens the absolute Hessian, and the gradient in that space.
+
+    Also whether the stencil was wide enough to resolve every direction.
+    """
     size, axes = len(x), _STENCIL * factor.T
     # Far out, round-off calls for a wider stencil.
     unit = max(_STENCIL**2, 1e-9 * abs(value))
@@ -105,7 +110,8 @@ def _curvature(x: np.ndarray, value: float, factor: np.ndarray) -> Search[tuple[
         hessian[i, j] = np.where(np.isfinite(mixed) & is_known[i] & is_known[j], mixed, 0.0)
     eigenvalues, vectors = np.linalg.eigh(hessian)
     root = vectors / np.sqrt(np.abs(eigenvalues).clip(unit / 1000))
-    return axes.T @ root, np.where(is_known, sides[0] - sides[1], 0.0) / 2 @ root
+    gradient = np.where(is_known, sides[0] - sides[1], 0.0) / 2 @ root
+    return axes.T @ root, gradient, eigenvalues[0] > unit / 100
 
 
 def _step_like(peak: _Site, x: np.ndarray, values: np.ndarray) -> Search[tuple[np.ndarray, ...]]:

@@ -21,12 +21,12 @@ _MOST_STARTS, _POINTS_BETWEEN_PAUSES = 32, 256
 def find_peaks(
     backend: Backend, chains: Chains, limit: float
 ) -> Generator[Step, None, Mixture | None]:
-    """A normal at each peak, the heaviest first. None if there is none within half of `limit`."""
+    """A normal at each peak, the heaviest first. None if there is none within most of `limit`."""
     states = evenly_spaced(chains.states, _MOST_STARTS)
     search = ascend(states.x.astype(float), states.log_density.astype(float))
     try:
         points = next(search)
-        while backend.evaluations + len(points) < limit / 2:
+        while backend.evaluations + len(points) < 0.8 * limit:
             values = []
             for part in np.array_split(points, -(-len(points) // _POINTS_BETWEEN_PAUSES)):
                 values += [backend.evaluate(chains, states.layout.unravel(part)).log_density]

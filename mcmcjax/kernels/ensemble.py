@@ -74,7 +74,7 @@ class Ensemble(Population, EuclideanKernel):
             )
         if len(state.x) < (least := self.least_chains(size := state.x.shape[1])):
             raise ValueError(
-                f"Ensemble needs at least {least} chains for {size} coordinates, got {len(state.x)}."
+                f"Ensemble needs at least {least} chains in {size} dimensions, got {len(state.x)}."
             )
         for_order, *keys = jax.random.split(key, 3)
         # New halves in each transition let every walker guide every other.
