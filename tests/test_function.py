@@ -2,7 +2,6 @@
 
 import math
 import multiprocessing
-import signal
 import threading
 import traceback
 
@@ -120,7 +119,7 @@ def test_a_store_resumes_after_ctrl_c_unless_the_function_has_changed(tmp_path):
     def log_density(x):
         settings["calls"] += 1
         if settings["calls"] == settings["stop_at"]:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
         return normal(x - 30) + settings["bump"] * (x[0] > 20)
 
     def another(x):

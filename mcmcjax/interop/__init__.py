@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from mcmcjax.core.extras import require
+from mcmcjax.interop.function import from_function
 from mcmcjax.interop.imported import ImportedTarget
 lazy from mcmcjax.interop.numpyro_model import import_model as import_numpyro_model
 lazy from mcmcjax.interop.pymc_model import import_model as import_pymc_model
 
-__all__ = ["ImportedTarget", "from_numpyro", "from_pymc"]
+__all__ = ["ImportedTarget", "from_function", "from_numpyro", "from_pymc"]
 
 
 def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ImportedTarget:

@@ -55,6 +55,9 @@ class PythonDensity(PythonCode):
         super().__init__(gradient is not None, (f, gradient))
         self.f, self.gradient, self.vectorized, self.pool = f, gradient, vectorized, pool
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.f, self.gradient, self.vectorized, self.pool)
+
     def __call__(self, params: PyTree, *data: PyTree) -> Array:
         params = jax.tree.map(as_array, params, is_leaf=is_number_list)
         layout, kinds = Layout.of(params), tuple(map(_wide_dtype, jax.tree.leaves(params)))

@@ -1,5 +1,6 @@
 """Ensemble moves: each walker steps along a line that other walkers give it."""
 
+import dataclasses
 import numbers
 from collections.abc import Mapping
 from typing import Any, Self
@@ -37,21 +38,17 @@ class Ensemble(Population, EuclideanKernel):
     """
 
     moves: Any = MOVES
+    _: dataclasses.KW_ONLY
+    step_size: float | Any = None
+    target_acceptance: float | Any = None
+    covariance: Any = None
 
     step_size_bounds = (1e-3, 2.0)
     uses_gradient = False
 
-    # A generated `__init__` would take `moves` last.
-    def __init__(
-        self,
-        moves: Any = MOVES,
-        step_size: float | Any = None,
-        target_acceptance: float | Any = None,
-        covariance: Any = None,
-    ) -> None:
-        self.step_size, self.target_acceptance = step_size, target_acceptance
-        self.moves, self.covariance = _weights(moves), covariance
-        EuclideanKernel.__post_init__(self)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("moves", _weights(self.moves))
 
     def least_chains(self, dimension: int) -> int:
         """So that each half can span the space."""

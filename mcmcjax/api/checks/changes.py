@@ -12,7 +12,9 @@ from mcmcjax.tracing.casts import log_densities
 def find_changed_function(backend: Backend, chains: Chains) -> str | None:
     """A sentence on where its value differs, if it does. No trace sees the values that it reads."""
     model, states = backend.model, chains.states
-    if not (model.functions and chains.clock and hasattr(states, "log_density")):
+    # A kernel with code of the user's may keep something else under that name.
+    holds_it = hasattr(states, "log_density") and model.traced.revision is None
+    if not (model.functions and chains.clock and holds_it):
         return None
     now, then = log_densities(model.traced.density, states.position), states.log_density
     backend.restart_count()
