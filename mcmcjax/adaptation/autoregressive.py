@@ -20,6 +20,7 @@ _SIGNIFICANCE = 5.0  # times the optimism of one parameter
 _BY_SPREAD, _BY_LIKELIHOOD = 100.0, 0.1
 _HIGH_ACCEPTANCE, _MARGIN = 0.6, 0.1
 _NOISE = 6.0  # a squared correlation, times the draws, that chance seldom gives
+_FUNNEL_WEIGHTS = 1.5, 8.0
 _MOST_SKEW, _LOG_TAILS = 1.5, (-0.7, 1.0)
 
 
@@ -72,12 +73,15 @@ def refit(
     `factor` is the root of the covariance, and `acceptance` that of independent draws from `old`.
     """
     states = points.x[points.is_state]
-    normal = Autoregressive.normal(states.mean(0), factor, _order(states, points.draws))
+    # A weak bend and a weak funnel have the same third moments, and need opposite orders.
+    orders = dict.fromkeys(_order(states, points.draws, weight) for weight in _FUNNEL_WEIGHTS)
+    normals = [Autoregressive.normal(states.mean(0), factor, np.array(order)) for order in orders]
 
     def best_for(points: Training) -> tuple[_Trial, float]:
         trials = [_Trial.of(old, points), _refined(old, points)]
-        if not (trials[-1].spread < _CLOSE_FIT and points.weight > 1):
-            trials += [_refined(normal, points)]
+        for normal in normals if points.weight > 1 else normals[-1:]:
+            if not (trials[-1].spread < _CLOSE_FIT and points.weight > 1):
+                trials += [_refined(normal, points)]
         best = min(trials, key=lambda trial: trial.expected_loss(points))
         return best, trials[0].loss - best.expected_loss(points)
 
@@ -92,7 +96,7 @@ def refit(
     return best.transform, gain
 
 
-def _order(x: np.ndarray, draws: float) -> np.ndarray:
+def _order(x: np.ndarray, draws: float, funnel_weight: float) -> tuple[int, ...]:
     """The coordinates, with those first whose value predicts a bend or a spread in the others."""
     u = x - x.mean(0)
     u /= u.std(0)
@@ -102,12 +106,12 @@ def _order(x: np.ndarray, draws: float) -> np.ndarray:
     # The scale of a funnel predicts the size of its effects, and their sign predicts nothing.
     sizes = np.log(np.abs(u - np.median(u, 0)) + 0.01)
     sizes = (sizes - sizes.mean(0)) / sizes.std(0)
-    gains = np.nan_to_num((squares.T @ u) ** 2 + 2 * (u.T @ sizes) ** 2) / len(u) ** 2
+    gains = np.nan_to_num((squares.T @ u) ** 2 + funnel_weight * (u.T @ sizes) ** 2) / len(u) ** 2
     # Where no dependence stands out from the noise, a skewed coordinate is likely a log scale.
     net, left, order = gains - gains.T - _NOISE / draws, np.argsort(-np.abs(skew)).tolist(), []
     while left:
         order.append(left.pop(np.maximum(net[np.ix_(left, left)], 0).max(0).argmin()))
-    return np.array(order)
+    return tuple(order)
 
 
 def _refined(transform: Autoregressive, points: Training) -> _Trial:

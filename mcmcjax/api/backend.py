@@ -1,7 +1,9 @@
 """The model's compiled programs as `sample` runs them: blocks of transitions, and evaluations."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -53,6 +55,7 @@ class Backend(Executor):
         self._slices, self._place = placement.slices, placement.sharding.place
         traced = model.traced.replace(at_once=placement.at_once), model.recorded
         self.target, self.recorded = self._put(traced)
+        self._limit = math.inf
         self.restart_count()
         self._blanks: dict[Any, Rows] = {}
         self._spent_rows: dict[Any, list[Rows]] = {}  # for the next tuning block to overwrite
@@ -66,6 +69,15 @@ class Backend(Executor):
     def restart_count(self) -> None:
         """Leave out the calls that were made since the last count, as by another run."""
         self._points = max((function.points for function in self.model.functions), default=0)
+
+    @contextlib.contextmanager
+    def within(self, limit: float) -> Iterator[None]:
+        """Past so many evaluations, `evaluate` finds no density behind a Python function."""
+        self._limit = limit
+        try:
+            yield
+        finally:
+            self._limit = math.inf
 
     def adopt(self, run: Run) -> Run:
         """A run of NumPy arrays, where the engine expects it."""
@@ -112,11 +124,12 @@ class Backend(Executor):
         return self._initial_states(chains, positions)
 
     def _padded[T](self, points: T, first: int, size: int) -> T:
-        """So many of some points. Past their end, a Python function is spared by NaN."""
+        """So many of some points. NaN spares a Python function those past their end or a limit."""
         index, count = first + np.arange(size), count_chains(points)
         padded = take(points, index % count)
         if not self.model.functions:
             return padded
+        count *= self.evaluations < self._limit
         return jax.tree.map(
             lambda u: select(index < count, u, np.nan) if is_continuous(u) else u, padded
         )

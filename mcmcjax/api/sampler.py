@@ -368,16 +368,8 @@ class Sampler:
     def _jumps_after_survey(self, block: Block, depth: int, can_start_over: bool) -> bool:
         """Hold a block against the record. If that finds a new region, start over with jumps."""
         status, earlier = self.status, self.status.survey.sketch
-        look = self.backend, self.run.chains, block, depth
-        has_map = isinstance(self.run.chains.kernel, FittedMetropolis)
-        if has_map and can_start_over and status.survey.seen and not earlier:
-            survey = survey_through_map(status.survey, *look)
-            if not survey.sketch or status.remedies.for_jumps(survey.sketch):
-                status.transform = survey.transform
-            else:
-                survey = status.survey.after(*look)
-        else:
-            survey = status.survey.after(*look)
+        with self.backend.within(status.limit):
+            survey = self._survey(block, depth, can_start_over)
         status.survey = survey
         if survey.sketch is earlier:
             return False
@@ -387,6 +379,17 @@ class Sampler:
         if status.stage == "sampling":
             status.survey = survey.counting(self.backend, block)
         return False
+
+    def _survey(self, block: Block, depth: int, can_start_over: bool) -> Survey:
+        """Through the kernel's own map, if it has one and the run could jump in that space."""
+        status, look = self.status, (self.backend, self.run.chains, block, depth)
+        has_map = isinstance(self.run.chains.kernel, FittedMetropolis)
+        if has_map and can_start_over and status.survey.seen and not status.survey.sketch:
+            survey = survey_through_map(status.survey, *look)
+            if not survey.sketch or status.remedies.for_jumps(survey.sketch):
+                status.transform = survey.transform
+                return survey
+        return status.survey.after(*look)
 
     @property
     def _end_window(self) -> Callable[..., Any]:
