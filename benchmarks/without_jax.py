@@ -11,7 +11,8 @@ stops at, or for --budget evaluations. With hindsight, it then discards whicheve
 largest ESS among those that leave the right answer. Its figure is that of its best move. If no move
 is right, it gets the ESS of its best wrong run.
 
-`--pool` times a density of 10 ms with a pool of two processes and with none.
+`--pool` times a density of 10 ms with a pool of two processes and with none. Compiling is on the
+clock, and the start of the workers is not.
 """
 
 import multiprocessing
@@ -179,6 +180,8 @@ def slow_density(x):
 def time_the_pool():
     seconds = []
     with multiprocessing.Pool(2) as pool:
+        pool.map(slow_density, np.zeros((400, 3)))
+        jax.devices()
         for own in pool, None:
             start = time.perf_counter()
             fit = mj.sample(mj.from_function(slow_density, pool=own), np.zeros(3), seed=1)

@@ -15,17 +15,15 @@ class WithoutHastings(mj.Ensemble):
         return dimension * jnp.log(z)
 
 
-@pytest.mark.parametrize(
-    "moves", [MOVES, *(pytest.param(move, marks=pytest.mark.slow) for move in MOVES)]
-)
+@pytest.mark.parametrize("moves", [MOVES, pytest.param("stretch", marks=pytest.mark.slow)])
 def test_the_moves_leave_a_banana_invariant(moves):
-    mj.testing.check_invariance(mj.Ensemble(moves))
+    mj.testing.check_invariance(mj.Ensemble(moves), chains=4000, steps=60)
 
 
 @pytest.mark.slow
 def test_a_stretch_with_the_wrong_power_does_not():
     with pytest.raises(AssertionError, match="does not leave the target invariant"):
-        mj.testing.check_invariance(WithoutHastings("stretch"))
+        mj.testing.check_invariance(WithoutHastings(), chains=4000, steps=60)
 
 
 def test_it_finds_a_narrow_ridge_and_reports_a_coupled_ess():

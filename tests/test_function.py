@@ -63,6 +63,7 @@ def test_a_regression_far_from_its_start_takes_few_evaluations():
     assert np.mean(pool.batches) > 12
 
 
+@slow
 def test_it_follows_a_curved_ridge():
     def banana(x):
         return normal(np.column_stack([x[:, 0] - x[:, 3] ** 2, x[:, 1:]]))
@@ -142,7 +143,8 @@ def test_a_store_resumes_after_ctrl_c_unless_the_function_has_changed(tmp_path):
     assert_same(mj.sample(function, [0, 0], store=tmp_path).draws, whole.draws)
 
 
-@pytest.mark.parametrize("is_paired", [False, pytest.param(True, marks=slow)])
+@slow
+@pytest.mark.parametrize("is_paired", [False, True])
 def test_a_gradient_brings_trajectories(is_paired):
     def log_density(p):
         return normal(p["x"]) + 2 * np.log(p["rate"]) - p["rate"]

@@ -33,7 +33,7 @@ class Calls(NamedTuple):
 
     def in_turn(self, points: np.ndarray) -> np.ndarray:
         """For a function of one point."""
-        leaves, structure = jax.tree.flatten(self._params(points))
+        leaves, structure = jax.tree.leaves(self._params(points)), self._layout.structure
         results = np.full((len(points), 1 + self.with_gradient * points.shape[1]), np.nan)
         for row, own in enumerate(zip(*leaves, strict=True)):
             try:
@@ -81,7 +81,7 @@ class Calls(NamedTuple):
 
     def _flat(self, slope: Any, batch: tuple[int, ...]) -> np.ndarray:
         try:
-            parts = jax.tree.structure(self.form).flatten_up_to(slope)
+            parts = self._layout.structure.flatten_up_to(slope)
             pairs = [(np.asarray(p, float), s) for p, s in zip(parts, self.shapes, strict=True)]
             if any(part.shape != batch + shape for part, shape in pairs):
                 raise ValueError
@@ -92,8 +92,12 @@ class Calls(NamedTuple):
             ) from None
         return np.concatenate([part.reshape(*batch, -1) for part, _ in pairs], -1)
 
+    @property
+    def _layout(self) -> Layout:
+        return Layout(jax.tree.structure(self.form), self.shapes)
+
     def _params(self, points: np.ndarray) -> PyTree:
-        params = Layout(jax.tree.structure(self.form), self.shapes).unravel(points)
+        params = self._layout.unravel(points)
         return jax.tree.map(lambda i, leaf: leaf.astype(self.kinds[i])[()], self.form, params)
 
     def _pass_on(self, error: Exception, point: np.ndarray, params: PyTree) -> None:
