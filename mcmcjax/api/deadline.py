@@ -21,6 +21,10 @@ class Deadline:
             return False
         return as_on_the_first_process(time.monotonic() - self._start > self._seconds)
 
+    def left(self) -> float | None:
+        """The `max_seconds` of a call that must end by this deadline."""
+        return self._seconds and max(self._seconds - (time.monotonic() - self._start), 1e-9)
+
     def problem(self, step: Step) -> Problem:
         """What the run had reached, given its last block."""
         reached, go_on = (

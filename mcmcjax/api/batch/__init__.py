@@ -1,0 +1,1 @@
+"""Runs of one model on several data sets, which share their compiled programs."""
