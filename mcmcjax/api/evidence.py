@@ -123,7 +123,7 @@ def _stride(length: int, one_draw: PyTree) -> int:
 
 
 def _as_reals(positions: PyTree, rng: np.random.Generator) -> np.ndarray:
-    """Flat vectors. Each whole number is spread over its unit interval, so sums become integrals."""
+    """Flat vectors. A whole number is spread over its unit interval, so a sum is an integral."""
     reals = jax.tree.map(
         lambda u: u.astype(float) if is_continuous(u) else u + rng.uniform(-0.5, 0.5, u.shape),
         positions,

@@ -4,40 +4,42 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
+import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
-from mcmcjax.api.batch.batch import Batch, batch_width
+from mcmcjax.api.batch.batch import LEAST_WARM_UP, Batch
 from mcmcjax.api.batch.member import Member
 from mcmcjax.api.batch.models import Models, can_share, form_of
+from mcmcjax.api.batch.programs import Compiler, batch_width
 from mcmcjax.api.deadline import Deadline
 from mcmcjax.api.describe import listing
-from mcmcjax.api.executor import Executor
-from mcmcjax.api.fit import UNFINISHED, Cost, Fit
+from mcmcjax.api.fit import UNFINISHED, Fit
 from mcmcjax.api.generative import summed_out
-from mcmcjax.api.model import Model, Source
-from mcmcjax.api.problems import Interrupted, Problem, SamplingError, SamplingWarning
-from mcmcjax.api.progress import Progress, is_watched
-from mcmcjax.api.sample import DEFAULT_ESS, as_target, extendable_fit, run_to_the_end, sample
+from mcmcjax.api.model import Source
+from mcmcjax.api.problems import Interrupted, Kind, Problem, SamplingError, SamplingWarning
+from mcmcjax.api.progress import is_watched
+from mcmcjax.api.sample import DEFAULT_ESS, as_target, sample
 from mcmcjax.api.settings import CPU_CHAINS, Length, Settings
-from mcmcjax.api.starts import Starts, UnusableStart
-from mcmcjax.api.tuning import Tuning
-from mcmcjax.core.arrays import PyTree, is_continuous, take
-from mcmcjax.core.euclidean import EuclideanKernel
+from mcmcjax.api.starts import MANY_CHAINS, Starts, UnusableStart
+from mcmcjax.core.arrays import PyTree, count_values, is_continuous, take
 from mcmcjax.core.kernel import Kernel, check_kernel
-from mcmcjax.core.layout import Layout
-from mcmcjax.core.machine import one_blas_thread
+from mcmcjax.core.machine import count_cores, one_blas_thread
 from mcmcjax.core.noise import seed_of
+from mcmcjax.core.precision import platform
 from mcmcjax.core.target import Target
 from mcmcjax.tracing.advice import explaining_runtime_errors
 
-_LEAST_FOR_A_BATCH = 8  # fewer run sooner one by one than a batch compiles
+_LEAST_FOR_A_BATCH = 4  # fewer gain nothing, and risk compiling twice
+_MOST_COORDINATES, _CHAINS = 100, range(4, MANY_CHAINS)  # that a batch's short windows can tune
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 _SHOWN = 3  # members whose problems the warning spells out
 _OUT_OF_TIME = Problem(
@@ -93,142 +95,92 @@ def sample_many(
         **{"observe": observe, "keep": keep, "dtype": dtype, "reparameterize": reparameterize},
         progress=False,
     )
-    members, models, jobs = _members(log_density, data), Models(dtype), []
-    with settings.scope(), explaining_runtime_errors(), one_blas_thread():
-        for index, (function, own) in enumerate(members):
+    models, members = Models(dtype), []
+    with settings.scope(), explaining_runtime_errors():
+        for index, (function, own) in enumerate(_members(log_density, data)):
             with _naming(index):
                 target = summed_out(as_target(function, own, constraints), kernel)
-                points = Starts.of(
-                    target, init, starts, CPU_CHAINS if chains is starts is None else chains
-                )
-                model = models.of(Source(target, kernel, observe, take(points.positions, 0)))
+                if data is None or not index:  # since only a target has a start of its own
+                    count = CPU_CHAINS if chains is None and starts is None else chains
+                    points = Starts.of(target, init, starts, count)
+                source = Source(target, kernel, observe, take(points.positions, 0))
+                model, has_open_indices = models.checked(source)
             own_settings = dataclasses.replace(settings, seed=_seed(settings.seed, index))
-            jobs.append(_Job(index, target, model, points, own_settings))
-        fits = _run(jobs, alone, deadline, is_watched() if progress is None else progress)
-    _warn(fits)
-    return fits
+            members.append(Member(target, model, points, own_settings, has_open_indices))
 
-
-class _Job(NamedTuple):
-    number: int
-    target: Target
-    model: Model
-    starts: Starts
-    settings: Settings
-
-    @property
-    def form(self) -> Hashable:
-        """The same for jobs that can share a batch, and None for one that cannot."""
-        model, kernel = self.model, self.model.source.kernel
-        is_smooth = all(map(is_continuous, jax.tree.leaves(model.source.position))) and (
-            kernel is None or (isinstance(kernel, EuclideanKernel) and kernel.uses_gradient)
-        )
-        is_usual = self.settings.warmup != 0 and self.starts.superchains is None
-        if not (is_smooth and is_usual and can_share(model)):
-            return None
-        return model.traced.density.code, form_of((model.traced, model.source.position))
-
-    def without_draws(self, problem: Problem) -> Fit:
-        model = self.model
-        with self.settings.scope(model.dtype):
-            values = model.target.constrain(model.source.position)
-            values = jax.eval_shape(lambda p: model.recorded(p) if model.recorded else p, values)
-        return Fit(
-            draws=jax.tree.map(
-                lambda v: np.empty((self.starts.count, 0, *v.shape), v.dtype), values
-            ),
-            stats={},
-            problems=[problem],
-            rejections={},
-            superchains=None,
-            tempering=None,
-            seed=self.settings.seed,
-            tuning=Tuning.of((), ()),
-            cost=Cost(0, 0, 0.0, 0.0, 0.0),
-            headline="no draws",
-            axes=model.target.axes(),
-            _layout=Layout.of(values),
-            _table=None,
-            target=model.target,
-        )
-
-
-def _run(jobs: list[_Job], alone: Callable[..., Fit], deadline: Deadline, shows: bool) -> list[Fit]:
-    """Check every job, and then run the batches, and at last those that join none."""
     fits: dict[int, Fit] = {}
-    batches, others = _plan(jobs, fits)
-    executor = Executor(jax.devices()[:1], uses_numpy=False)
 
     def with_the_rest(problem: Problem) -> list[Fit]:
-        return [fits.get(job.number) or job.without_draws(problem) for job in jobs]
+        return [fits.get(index) or member.failed(problem) for index, member in enumerate(members)]
 
-    def finish(job: _Job, run: Callable[[], Fit]) -> None:
-        try:
-            if not deadline.has_passed():
-                fits[job.number] = run()
-        except SamplingError as error:
-            fits[job.number] = error.fit
-        except ValueError as error:
-            fits[job.number] = job.without_draws(_as_problem(error))
-        bar.update(len(fits) - bar.n)
-
+    shows = is_watched() if progress is None else progress
     try:
-        with tqdm(total=len(jobs), unit="fit", leave=False, disable=not shows) as bar:
-            for width, batch in batches:
-                first, members = batch[0][0], [member for _, member in batch]
-                with first.settings.scope(first.model.dtype):
-                    for _ in Batch(members, width, executor).steps():
-                        if deadline.has_passed():
-                            break
-                    for job, member in batch:
-                        if member.status.stage == "done":
-                            fits[job.number] = extendable_fit(member, None)
-                        else:
-                            finish(job, functools.partial(_go_on_alone, member, deadline))
-                bar.update(len(fits) - bar.n)
-                if deadline.has_passed():
-                    break
-            with warnings.catch_warnings(action="ignore", category=SamplingWarning):
-                for job in others:
-                    options = {"seed": job.settings.seed, "max_seconds": deadline.left()}
-                    finish(job, functools.partial(alone, job.target, **options))
+        with tqdm(total=len(members), unit="fit", leave=False, disable=not shows) as bar:
+            for finished in _in_batches(members, deadline):
+                fits |= finished
+                bar.update(len(finished))
+            for index, member in enumerate(members):
+                if index not in fits and not deadline.has_passed():
+                    fits[index] = _on_its_own(member, alone, deadline)
+                    bar.update()
     except KeyboardInterrupt:
         raise Interrupted(with_the_rest(UNFINISHED)) from None
-    return with_the_rest(_OUT_OF_TIME)
+    _warn(results := with_the_rest(_OUT_OF_TIME))
+    return results
 
 
-def _plan(
-    jobs: list[_Job], fits: dict[int, Fit]
-) -> tuple[list[tuple[int, Sequence[tuple[_Job, Member]]]], list[_Job]]:
-    """The batches with their widths, and the other jobs. One that cannot start gets its fit."""
-    groups: dict[Hashable, list[_Job]] = {}
-    for job in jobs:
-        groups.setdefault(job.form, []).append(job)
-    batches: list[tuple[int, Sequence[tuple[_Job, Member]]]] = []
-    others = []
-    for form, group in groups.items():
-        (_, _, model, starts, settings), count = group[0], len(group)
-        width = batch_width(model, starts.count, count, settings.devices[0])
-        is_batched = form is not None and count >= _LEAST_FOR_A_BATCH and width > 0
-        started: list[tuple[_Job, Member]] = []
-        for job in group:
-            with settings.scope(job.model.dtype), _naming(job.number):
-                if not is_batched:
-                    job.model.check()
-                    others.append(job)
-                    continue
-                try:
-                    peer = started[0][1] if started else None
-                    started.append((job, Member(job.model, job.starts, job.settings, peer)))
-                except UnusableStart as error:
-                    fits[job.number] = job.without_draws(_as_problem(error))
-        batches += [(width, some) for some in itertools.batched(started, width or 1, strict=False)]
-    return batches, others
+def _in_batches(members: list[Member], deadline: Deadline) -> Iterator[dict[int, Fit]]:
+    """The fits that each batch finishes. On a CPU, each core takes a batch at a time."""
+    groups: dict[Hashable, list[int]] = {}
+    for index, member in enumerate(members):
+        if _can_join_a_batch(member):
+            model = member.model
+            form = model.traced.density.code, form_of((model.traced, model.source.position))
+            groups.setdefault(form, []).append(index)
+    threads, is_over = count_cores() if platform() == "cpu" else 1, threading.Event()
+
+    def run(indices: Sequence[int], width: int, compiler: Compiler) -> dict[int, Fit]:
+        own = [members[index] for index in indices]
+        with own[0].settings.scope(own[0].model.dtype), explaining_runtime_errors():
+            batch = Batch(own, width, compiler, lambda: is_over.is_set() or deadline.has_passed())
+            return {indices[place]: fit for place, fit in batch.run().items()}
+
+    with one_blas_thread(), ThreadPoolExecutor(threads) as pool:
+        tasks = []
+        for group in (group for group in groups.values() if len(group) >= _LEAST_FOR_A_BATCH):
+            first, compiler = members[group[0]], Compiler()
+            width = batch_width(
+                first.model, first.starts.count, len(group), first.settings.devices[0]
+            )
+            if width:
+                count = threads * math.ceil(len(group) / width / threads)
+                batches = itertools.batched(group, math.ceil(len(group) / count), strict=False)
+                tasks += [pool.submit(run, indices, width, compiler) for indices in batches]
+        try:
+            yield from (task.result() for task in tasks)
+        finally:
+            is_over.set()
 
 
-def _go_on_alone(member: Member, deadline: Deadline) -> Fit:
-    run_to_the_end(member, Progress(False), None, deadline)
-    return extendable_fit(member, None)
+def _can_join_a_batch(member: Member) -> bool:
+    model, warmup = member.model, member.settings.warmup
+    position = model.source.position
+    is_real = all(map(is_continuous, jax.tree.leaves(position)))
+    is_automatic = model.source.kernel is None and (warmup is None or warmup >= LEAST_WARM_UP)
+    is_small = count_values(position) <= _MOST_COORDINATES and member.starts.count in _CHAINS
+    needs_checks = member.has_open_indices or model.rounded
+    return is_real and is_automatic and is_small and can_share(model) and not needs_checks
+
+
+def _on_its_own(member: Member, alone: Callable[..., Fit], deadline: Deadline) -> Fit:
+    try:
+        with warnings.catch_warnings(action="ignore", category=SamplingWarning):
+            return alone(member.target, seed=member.settings.seed, max_seconds=deadline.left())
+    except SamplingError as error:
+        return error.fit
+    except ValueError as error:
+        kind: Kind = "non_finite" if isinstance(error, UnusableStart) else "unfinished"
+        return member.failed(Problem(kind, str(error), "This member has no draws."))
 
 
 def _members(log_density: Any, data: Any) -> list[tuple[Any, PyTree]]:
@@ -258,11 +210,6 @@ def _naming(index: int) -> Iterator[None]:
     except Exception as error:
         error.add_note(f"This was in member {index} of sample_many.")
         raise
-
-
-def _as_problem(error: ValueError) -> Problem:
-    kind: Any = "non_finite" if isinstance(error, UnusableStart) else "unfinished"
-    return Problem(kind, str(error), "This member has no draws.")
 
 
 def _warn(fits: list[Fit]) -> None:

@@ -1,67 +1,54 @@
-"""The engine's steps for several runs at once. Every leaf has a leading axis of runs."""
+"""Transitions and gradients of one model on several data sets, along a leading axis of each leaf.
+
+An accelerator takes all `at_once`. A CPU takes them in turn, so that none waits for another.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from mcmcjax.core.arrays import Array, like, select, take
-from mcmcjax.engine.blocks import Rows
-from mcmcjax.engine.chains import Chains, evaluator, transition
+from mcmcjax.core.arrays import Array, PyTree
+from mcmcjax.core.layout import Layout
+from mcmcjax.engine.blocks import Rows, blank_rows, tuning_block
+from mcmcjax.engine.chains import Chains
 from mcmcjax.engine.compiling import compiled
-from mcmcjax.engine.evidence import Block, Tally
-from mcmcjax.engine.landmarks import Landmarks
-from mcmcjax.engine.run import Run, end_window
 from mcmcjax.tracing.target import TracedTarget
 
+ROWS = 32
 
-@compiled(donate_argnames="rows")
+
+@compiled(static_argnames="at_once")
 def transitions(
-    chains: Chains, targets: TracedTarget, rows: Rows, steps: Array
-) -> tuple[Chains, Rows, Tally]:
-    """Each run makes its own count of transitions, into its first rows, and then waits."""
+    chains: Chains, targets: TracedTarget, steps: Array, drawn: Any, at_once: bool
+) -> tuple[Any, Rows]:
+    """The states after each member's own count of `steps`, up to `ROWS`, and the rows of those."""
 
-    def body(step: Array, loop: tuple[Chains, Rows]) -> tuple[Chains, Rows]:
-        moved, infos = jax.vmap(transition)(loop[0], targets, None)
-        old = jax.tree.map(lambda v: lax.dynamic_index_in_dim(v, step, 1, False), loop[1])
-        chains, row = select(step < steps, (moved, Rows(moved.states, infos)), (loop[0], old))
-        rows = jax.tree.map(
-            lambda v, new: lax.dynamic_update_index_in_dim(v, new, step, 1), loop[1], row
-        )
-        return chains, rows
+    def one(chains: Chains, target: TracedTarget, steps: Array, drawn: Any) -> tuple[Any, Rows]:
+        blank = blank_rows(chains, target, jax.tree.map(lambda v: v[0], drawn))
+        rows = jax.tree.map(lambda v: jnp.zeros((ROWS, *v.shape[1:]), v.dtype), blank)
+        chains, rows = tuning_block(chains, target, rows, steps, drawn)
+        return chains.states, rows
 
-    chains, rows = lax.fori_loop(np.int32(0), steps.max(), body, (chains, rows))
-    return chains, rows, jax.vmap(Tally.of)(Block(rows, steps))
+    return _each(one, at_once, chains, targets, steps, drawn)
 
 
-def end_windows(runs: Run, targets: TracedTarget) -> tuple[Run, Array, Landmarks]:
-    """`end_window` and the window's landmarks. The rows hold its last transitions."""
+@compiled(static_argnames="at_once")
+def slopes(
+    targets: TracedTarget, layout: Layout, x: Array, is_wanted: Array, at_once: bool
+) -> tuple[Array, Array]:
+    """The log densities and gradients at flat positions with axes (member, point, coordinate)."""
 
-    def one(run: Run, target: TracedTarget) -> tuple[Run, Array, Landmarks]:
-        assert run.warm_up is not None
-        schedule, _, rows = run.warm_up
-        run = run._replace(
-            warm_up=run.warm_up._replace(schedule=schedule._replace(done=schedule.length))
-        )
-        following, moved = end_window(run, evaluator(run.chains, target))
-        block = Block(rows, jnp.minimum(schedule.length, len(rows.infos.acceptance_rate)))
-        landmarks = Landmarks.of(block, following.chains.kernel.covariance)
-        return with_rows(like(following, run), None), moved, landmarks
+    def one(target: TracedTarget, x: Array, is_wanted: Array) -> tuple[Array, Array]:
+        slope = jax.value_and_grad(lambda point: target(layout.unravel(point)).astype(x.dtype))
+        return lax.cond(is_wanted, jax.vmap(slope), lambda x: (x[:, 0], x), x)
 
-    return jax.vmap(one)(runs, targets)
+    return _each(one, at_once, targets, x, is_wanted)
 
 
-def with_rows(run: Run, rows: Rows | None) -> Run:
-    assert run.warm_up is not None
-    return run._replace(warm_up=run.warm_up._replace(rows=rows))  # type: ignore[arg-type]
-
-
-def slopes(chains: Chains, targets: TracedTarget, x: Array) -> tuple[Array, Array]:
-    """The log densities and gradients at flat positions with axes (run, point, coordinate)."""
-
-    def one(chains: Chains, target: TracedTarget, x: Array) -> tuple[Array, Array]:
-        like = take(chains.states, 0)
-        points = jax.vmap(lambda each: like.moved_to(target, each))(x)
-        return points.log_density, points.gradient
-
-    return jax.vmap(one)(chains, targets, x)
+def _each(function: Callable[..., Any], at_once: bool, *arguments: PyTree) -> Any:
+    if at_once:
+        return jax.vmap(function)(*arguments)
+    return lax.map(lambda own: function(*own), arguments)

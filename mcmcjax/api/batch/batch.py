@@ -1,205 +1,202 @@
-"""The host's loop over a batch: the members move together, and each decides for itself."""
+"""The host's loop over a batch: the members move together, and each stops for itself."""
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from mcmcjax.adaptation.window import Phase
-from mcmcjax.api.batch.member import Member
-from mcmcjax.api.batch.screen import screen
-from mcmcjax.api.describe import listing
-from mcmcjax.api.executor import Executor
-from mcmcjax.api.model import Model
-from mcmcjax.core import precision
-from mcmcjax.core.arrays import PyTree, count_values, take
+from mcmcjax.api.batch.member import Course, Member
+from mcmcjax.api.batch.peaks import Normals, find_peaks
+from mcmcjax.api.batch.programs import Compiler, Programs
+from mcmcjax.api.batch.screen import is_doubtful, leads_elsewhere
+from mcmcjax.api.batch.tuning import cautious, first_kernels, retuned
+from mcmcjax.api.fit import Cost, Fit
+from mcmcjax.api.goal import Goal
+from mcmcjax.api.record import Record
+from mcmcjax.api.starts import RADIUS
+from mcmcjax.core.arrays import count_values, select, take
+from mcmcjax.core.euclidean import Point
 from mcmcjax.core.kernel import Fault
-from mcmcjax.core.machine import working_memory
-from mcmcjax.engine import batch
-from mcmcjax.engine.evidence import Block
+from mcmcjax.core.preconditioner import Dense
+from mcmcjax.engine.batch import ROWS
+from mcmcjax.engine.blocks import Rows
+from mcmcjax.engine.chains import Chains
+from mcmcjax.engine.evidence import Block, Tally
 from mcmcjax.engine.run import Run
 
-# A CPU gains nothing from more members at once, nor from a batch with more numbers to compute.
-_CPU_WIDTH, _CPU_WORK = 16, 1 << 21
-_ACCELERATOR_WIDTH = 1024
-_LEAST_POINTS, _POINTS_PER_COORDINATE, _MOST_POINTS = 512, 32, 4096  # that a window keeps
-_VALUES_PER_FETCH, _POINTS_PER_CALL = 1 << 23, 32
-# A member leaves if it takes longer than this to burn in, or needs many times the usual work.
-_LONGEST_BURN_IN, _CHEAP, _COSTLY = 300, 2000, 4
-_FARTHEST = 1e12
-
-
-def batch_width(model: Model, chains: int, count: int, device: Any) -> int:
-    """How many of `count` members to move at once. It is zero if one fills the device."""
-    work = max(chains, _POINTS_PER_CALL) * model.work
-    if precision.platform() == "cpu":
-        return min(_CPU_WORK // work, _CPU_WIDTH)
-    window = 4 * _MOST_POINTS * count_values(model.source.position)
-    most = min(
-        working_memory(device) // model.dtype.itemsize // (work + window), _ACCELERATOR_WIDTH
-    )
-    return most and math.ceil(count / math.ceil(count / most))
+LEAST_WARM_UP, _MOST_WARM_UP = 2 * ROWS, 8 * ROWS
+_MOST_STEPS = 32  # of a trajectory
+_SLOW = 10  # times the length that a well-tuned kernel would need
+_LATER_CHECK = 1.25  # since a check costs as much as the draws before it
+_VALUES_PER_ROUND = 1 << 23
+_NEAR_A_BOUND = 0.5
+_DIVERGENCES = 2  # which `sample` allows in a run of any length
+_CAUTION = "halved the step size, for divergences."
 
 
 class Batch:
-    """Up to `width` members of one form. Any that it does not finish can go on alone.
+    """Finishes the members that have one peak and give no cause for doubt, and drops the others.
 
-    A place that no member needs holds a copy of another member, so one program serves throughout,
-    and a member's draws do not depend on the others.
+    What a member draws does not depend on which others are beside it.
     """
 
-    def __init__(self, members: Sequence[Member], width: int, executor: Executor) -> None:
-        self._members, self._width, self._executor = list(members), width, executor
-        chains, backend = members[0].run.chains, members[0].backend
-        points = max(_LEAST_POINTS, _POINTS_PER_COORDINATE * chains.dimension)
-        points = min(points * max(chains.kernel.memory(chains.dimension), 1), _MOST_POINTS)
-        self._length = max(int(points // chains.size), 4)
-        self._rows = jax.tree.map(
-            lambda v: np.zeros((width, self._length, *v.shape[1:]), v.dtype),
-            backend.blank_rows(chains),
-        )
-        self._seated: Sequence[Member] = ()
+    def __init__(
+        self, members: Sequence[Member], width: int, compiler: Compiler, stops: Callable[[], bool]
+    ) -> None:
+        self._members, self._stops, self._settings = members, stops, members[0].settings
+        rngs = [member.settings.generator() for member in members]
+        self._programs = Programs([member.model for member in members], rngs, width, compiler)
+        self._is_in = np.ones(len(members), bool)
+        self._windows: list[tuple[Any, ...]] = [()] * len(members)
+        self._events: list[tuple[str, ...]] = [()] * len(members)
 
-    def steps(self) -> Iterator[None]:
-        """Warm up and draw, pausing after every block."""
-        for stage, blocks in ("warmup", self._warm_up()), ("sampling", self._draw()):
-            start, compiling = time.perf_counter(), self._executor.compile_seconds
-            yield from blocks
-            compiling = self._executor.compile_seconds - compiling
-            seconds = time.perf_counter() - start - compiling
-            for member in self._members:
-                member.backend.compile_seconds += compiling / len(self._members)
-                member.status.charge(stage, seconds / len(self._members))
-        for member in self._members:
-            member.is_plain = False
-
-    def _warm_up(self) -> Iterator[None]:
-        members = self._members
-        runs = self._stacked([batch.with_rows(member.run, None) for member in members])
-        spent = np.zeros(len(members))  # evaluations of one chain
-        windows: dict[Member, list[Any]] = {member: [] for member in members}
-        self._seat(members)
-        self._executor.prepare(batch.end_windows, batch.with_rows(runs, self._rows), self._targets)
-        while members:
-            chains, schedule, count = runs.chains, runs.warm_up.schedule, len(members)
-            left, acceptance, faults = schedule.length, 0.0, 0
-            while left.any():
-                # The short block comes first, so that the rows end up with the last transitions.
-                steps = np.minimum(left, (left - 1) % self._length + 1)
-                chains, tally = self._advance(chains, steps)
-                left, acceptance = left - steps, acceptance + tally.acceptance
-                spent, faults = spent + tally.evaluations[:count], faults + tally.faults
-                yield
-            ended = batch.with_rows(runs._replace(chains=chains), self._rows)
-            runs, moved, landmarks, kernel = jax.device_get(
-                (*self._executor.call(batch.end_windows, ended, self._targets), chains.kernel)
+    def run(self) -> dict[int, Fit]:
+        """The fits, by their members' places."""
+        programs, start = self._programs, time.perf_counter()
+        chains, normals = self._warm_up(*self._start())
+        tuned = time.perf_counter() - programs.compile_seconds
+        records = self._draw(chains, normals)
+        ended = time.perf_counter() - programs.compile_seconds
+        seconds = [
+            s / programs.count for s in (programs.compile_seconds, tuned - start, ended - tuned)
+        ]
+        return {
+            i: self._members[i].fit(
+                record,
+                Course(self._windows[i], self._events[i]),
+                Cost(
+                    int(programs.evaluations[i]) - record.evaluations, record.evaluations, *seconds
+                ),
             )
-            is_sound = _is_sound(runs, faults)[:count]
-            is_sound &= spent < max(_CHEAP, _COSTLY * np.median(spent))
-            is_over = runs.warm_up.schedule.phase[:count] == Phase.SAMPLE
-            lengths = getattr(kernel, "trajectory_length", None)
-            for i, member in enumerate(members):
-                length, size = int(schedule.length[i]), member.run.chains.size
-                tuning = kernel.step_size[i], np.nan if lengths is None else lengths[i]
-                figures = map(float, (*tuning, acceptance[i] / length))
-                row = Phase(schedule.phase[i]).name.lower(), length, *figures
-                windows[member].append((row, moved[i], take(landmarks, i)))
-                is_sound[i] &= member.backend.evaluations + spent[i] * size < member.status.limit
-                if is_over[i] or not is_sound[i]:
-                    member.backend.evaluations += int(spent[i]) * size
-                if is_over[i] and is_sound[i]:
-                    _note_windows(member, windows[member])
-                    member.start_tuned(take(runs.chains, i))
-            if len(staying := np.flatnonzero(is_sound & ~is_over)) < count:
-                members, spent = [members[i] for i in staying], spent[staying]
-                runs = take(runs, np.resize(staying, self._width * bool(members)))
-                self._seat(members)
+            for i, record in records.items()
+        }
 
-    def _draw(self) -> Iterator[None]:
-        most = self._length * max(_VALUES_PER_FETCH // count_values(self._rows), 1)
-        members = self._members
-        while members := [member for member in members if member.steps_to_a_check]:
-            rates = np.array([member.status.evaluations_per_step for member in members])
-            members = [
-                m for m, rate in zip(members, rates) if rate <= max(16, _COSTLY * np.median(rates))
-            ]
-            self._seat(members)
-            chains, parts = self._stacked([member.run.chains for member in members]), []
-            counts = np.resize([min(m.steps_to_a_check, most) for m in members], self._width)
-            for done in range(0, counts.max(), self._length):
-                chains, _ = self._advance(chains, np.clip(counts - done, 0, self._length))
-                parts.append(jax.tree.map(np.array, self._rows))
-                yield
-            chains = jax.device_get(chains)
-            rows = jax.tree.map(lambda *leaves: np.concatenate(leaves, 1), *parts)
-            blocks = {
-                member: Block(take(rows, np.s_[i, : counts[i]]), int(counts[i]))
-                for i, member in enumerate(members)
-            }
-            for i, member in enumerate(members):
-                member.take(take(chains, i), blocks[member])
-            due = [member for member in members if member.is_due]
-            if plain := [m for m in due if m.is_plain and m.status.survey.seen]:
-                screen(plain, [blocks[m] for m in plain], self._slopes_of(plain, chains))
-            for member in due:
-                member.judge(blocks[member])
-                yield
+    def _start(self) -> tuple[Chains, Normals]:
+        """Chains at draws from the normal at each member's peak."""
+        programs, layout = self._programs, self._programs.layout
+        x = np.array([layout.ravel(member.starts.positions) for member in self._members])
+        count, _, size = x.shape
+        seeds = np.array([rng.integers(2**32, size=2, dtype=np.uint32) for rng in programs.rngs])
+        blank = Point(x, x[..., 0], x, layout)
+        chains = Chains(seeds, first_kernels(count, size), blank, clock=np.zeros(count, np.uint32))
+        programs.prepare(chains)
 
-    def _advance(self, chains: Any, steps: np.ndarray) -> tuple[Any, Any]:
-        arguments = chains, self._targets, self._rows, steps.astype(np.int32)
-        advance = self._executor.compiled(batch.transitions, *arguments)
-        chains, self._rows, tally = advance(*arguments)
-        return chains, jax.device_get(tally)
+        z = np.array([rng.standard_normal(x.shape[1:]) for rng in programs.rngs])
+        if self._members[0].starts.disperse:
+            offsets = np.array([rng.uniform(-RADIUS, RADIUS, z.shape[1:]) for rng in programs.rngs])
+            x = np.concatenate([x[:, :1], x + offsets], 1)
+        normals, is_single = find_peaks(programs, x)
+        states = programs.points(np.arange(count), normals.forward(z))
+        self._is_in = is_single & np.isfinite(states.log_density).all(1)
+        kernels = chains.kernel.with_arrays(covariance=Dense(normals.factors))
+        return chains._replace(kernel=kernels, states=states), normals
 
-    def _slopes_of(self, members: list[Member], chains: Any) -> Any:
-        seats = np.array([self._seated.index(member) for member in members])
+    def _warm_up(self, chains: Chains, normals: Normals) -> tuple[Chains, Normals]:
+        total, done, is_tuning = self._settings.warmup, 0, self._is_in.copy()
+        while is_tuning.any() and not self._stops():
+            # A given total has its odd transitions in the first window.
+            steps = ((total or ROWS) - done - 1) % ROWS + 1
+            chains, rows = self._programs.advance(chains, steps * is_tuning)
+            old, rates, done = chains.kernel, rows.infos.acceptance_rate[:, :steps], done + steps
+            for i in np.flatnonzero(is_tuning):
+                figures = old.step_size[i], old.trajectory_length[i], rates[i].mean()
+                self._windows[i] += (("tune", steps, *map(float, figures)),)
+            self._is_in &= ~(rows.infos.fault == Fault.INFINITE_DENSITY).any((1, 2))
+            if steps == ROWS:
+                new, is_settled = retuned(old, rows)
+                chains = chains._replace(kernel=select(is_tuning, new, old))
+                normals = select(
+                    is_tuning, Normals(rows.states.x.mean((1, 2)), new.covariance.factor), normals
+                )
+                self._is_in &= (
+                    chains.kernel.trajectory_length < _MOST_STEPS * chains.kernel.step_size
+                )
+                is_tuning &= ~(is_settled & (total is None) & (done >= LEAST_WARM_UP))
+            is_tuning &= self._is_in & (done < (total or _MOST_WARM_UP))
+        return chains, normals
 
-        def slopes(owners: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            counts = np.bincount(owners, minlength=len(members))
-            for member, count in zip(members, counts.tolist(), strict=True):
-                member.backend.evaluations += count
-            # The points come in order of their members.
-            page, place = divmod(
-                np.arange(len(x)) - (counts.cumsum() - counts)[owners], _POINTS_PER_CALL
+    def _draw(self, chains: Chains, normals: Normals) -> dict[int, Record]:
+        """The records of the members that reach their goal."""
+        programs, thin, wanted = self._programs, self._settings.thin, self._settings.length
+        records: dict[int, Record] = {}
+        finished: dict[int, Record] = {}
+        if not self._is_in.any():
+            return finished
+        blank = take(programs.advance(chains, np.zeros(programs.count, int))[1], np.s_[0, :0])
+        for i in np.flatnonzero(self._is_in).tolist():
+            records[i] = self._members[i].empty_record(take(chains, i), blank)
+        goal = Goal.of(wanted, next(iter(records.values())), thin)
+        first_check = wanted.draws or _at_a_check(goal.least)
+        due = np.full(programs.count, first_check)
+        most = max(_VALUES_PER_ROUND // (4 * count_values(chains.states.x)), ROWS)
+        while records and not self._stops():
+            steps = np.zeros(programs.count, int)
+            for i, record in records.items():
+                steps[i] = min(due[i] * thin - record.tally.steps, most)
+            chains, rows = self._advance(chains, steps)
+            is_lost = leads_elsewhere(programs, normals, rows, steps)
+            starts_over = np.zeros(programs.count, bool)
+            for i, record in sorted(records.items(), key=lambda item: due[item[0]]):
+                own, ended = take(rows, np.s_[i, : steps[i]]), take(chains, i)
+                del records[i]
+                is_spent = programs.evaluations[i] > (wanted.max_evaluations or math.inf)
+                is_first = not record.tally.steps
+                if is_lost[i] or is_spent or (is_first and self._is_doubtful(i, ended, own)):
+                    continue
+                record.kept.reserve(due[i])
+                record = record.add(
+                    Run(ended), own, Tally().plus(Tally.of(Block(own, steps[i]))), thin
+                )
+                if record.tally.faults[Fault.ENERGY_ERROR] > _DIVERGENCES:
+                    if not self._events[i]:
+                        self._events[i] = (f"After {ended.clock} transitions: {_CAUTION}",)
+                        starts_over[i], due[i] = True, first_check
+                        records[i] = self._members[i].empty_record(ended, blank)
+                    continue
+                if record.length == due[i]:
+                    due[i] = _length_needed(goal, record)
+                if due[i]:
+                    (finished if record.length == due[i] else records)[i] = record
+            chains = chains._replace(
+                kernel=select(starts_over, cautious(chains.kernel), chains.kernel)
             )
-            pages = np.zeros((page.max() + 1, self._width, _POINTS_PER_CALL, x.shape[1]))
-            pages[index := (page, seats[owners], place)] = x
-            results = [
-                self._executor.call(batch.slopes, chains, self._targets, each, often=True)
-                for each in pages
-            ]
-            values, gradients = map(np.array, zip(*results, strict=True))
-            return values[index], gradients[index]
+        return finished
 
-        return slopes
+    def _advance(self, chains: Chains, steps: np.ndarray) -> tuple[Chains, Rows]:
+        parts = []
+        for done in range(0, steps.max(), ROWS):
+            chains, rows = self._programs.advance(chains, np.clip(steps - done, 0, ROWS))
+            parts.append(rows)
+        return chains, jax.tree.map(lambda *leaves: np.concatenate(leaves, 1), *parts)
 
-    def _seat(self, members: Sequence[Member]) -> None:
-        if members and members != self._seated:
-            targets = self._stacked([member.model.traced for member in members])
-            self._seated, self._targets = members, jax.device_put(targets)
-
-    def _stacked(self, trees: Sequence[PyTree]) -> Any:
-        index = np.arange(self._width) % len(trees)
-        return jax.tree.map(lambda *leaves: np.array(leaves)[index], *trees)
+    def _is_doubtful(self, member: int, chains: Chains, rows: Rows) -> bool:
+        target, may_map = self._members[member].model.target, self._settings.reparameterize
+        parameters = target.parameters(rows.states.position)
+        if any((own.nearness(u) > _NEAR_A_BOUND).any() for _, own, u in parameters):
+            return True
+        return is_doubtful(self._programs, member, chains.kernel.covariance, rows, may_map)
 
 
-def _is_sound(runs: Run, faults: Any) -> np.ndarray:
-    """Which warm-ups show nothing that only a lone run can explain or cure."""
-    assert runs.warm_up is not None
-    schedule = runs.warm_up.schedule
-    has_fault = faults[:, [Fault.INFINITE_DENSITY, Fault.NAN_PROPOSAL]].any(1)
-    is_late = schedule.is_burning_in & (schedule.total == 0) & (schedule.elapsed > _LONGEST_BURN_IN)
-    return np.asarray(~has_fault & ~is_late & (abs(runs.chains.states.x) < _FARTHEST).all((1, 2)))
+def _length_needed(goal: Goal, record: Record) -> int:
+    """The draws a chain at the next check, which are those so far if they will do.
+
+    It is zero for draws that show trouble, which only a run of its own can explain or cure.
+    """
+    if np.delete(record.tally.faults, [Fault.NONE, Fault.ENERGY_ERROR]).any():
+        return 0
+    health = goal.health(record, is_last=True)
+    if goal.wanted.draws is not None:
+        return record.length * health.converged
+    growth = health.growth_for_sd if health.converged else health.growth
+    if growth < 1:
+        return record.length
+    length = record.length * growth
+    return _at_a_check(min(length, 1.5 * record.length)) if length < _SLOW * goal.least else 0
 
 
-def _note_windows(member: Member, windows: list[Any]) -> None:
-    status = member.status
-    for row, moved, landmarks in windows:
-        status.windows += (row,)
-        status.clock += row[1]
-        status.survey = status.survey.with_landmarks(landmarks)
-        if which := listing(np.flatnonzero(moved).tolist()):
-            status.note(f"moved chains {which} out of regions of negligible mass.")
+def _at_a_check(length: float) -> int:
+    """A little more, and one of few lengths, since the ranks' normal scores are kept by length."""
+    return 2 * ROWS * math.ceil(_LATER_CHECK * length / (2 * ROWS))

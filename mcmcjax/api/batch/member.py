@@ -1,106 +1,153 @@
-"""A sampler whose transitions a batch can make for it."""
+"""One member of a batch: its input, its draws, and its fit."""
 
-from typing import Any
+import dataclasses
+import functools
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from mcmcjax.adaptation.window import Phase
-from mcmcjax.api.backend import Backend
-from mcmcjax.api.checks.faults import find_fault, read_block
-from mcmcjax.api.checks.round_off import find_round_off
+from mcmcjax.api.deadline import Deadline
+from mcmcjax.api.draws import Draws
+from mcmcjax.api.executor import Executor
+from mcmcjax.api.fit import Cost, Fit, axes_of
 from mcmcjax.api.model import Model
+from mcmcjax.api.problems import Problem
+from mcmcjax.api.record import Record
+from mcmcjax.api.sample import extendable_fit
 from mcmcjax.api.sampler import Sampler
-from mcmcjax.api.settings import Settings
+from mcmcjax.api.settings import Length, Settings
 from mcmcjax.api.starts import Starts
-from mcmcjax.core.arrays import PyTree
-from mcmcjax.core.kernel import Kernel
+from mcmcjax.api.tuning import Tuning
+from mcmcjax.core.kernel import Fault
+from mcmcjax.core.layout import Layout
+from mcmcjax.core.preconditioner import Diagonal
+from mcmcjax.core.target import Target
+from mcmcjax.engine.blocks import Rows
 from mcmcjax.engine.chains import Chains
-from mcmcjax.engine.evidence import Block, Tally
-from mcmcjax.engine.run import WarmUp
-from mcmcjax.engine.schedule import Schedule
+from mcmcjax.engine.run import Run
+
+_TUNED = "step_size", "trajectory_length", "jitter", "frequency", "fine_share", "covariance"
 
 
-class Member(Sampler):
-    """It judges its draws as any sampler does, and can go on alone from wherever it stands.
+class Course(NamedTuple):
+    """Of a warm-up, as `Tuning.of` takes it."""
 
-    `peer` is a member with a model of the same form, whose compiled programs it shares.
-    """
+    windows: tuple[tuple[Any, ...], ...]
+    events: tuple[str, ...]
 
-    def __init__(
-        self, model: Model, starts: Starts, settings: Settings, peer: Member | None
-    ) -> None:
-        self._shared = peer and peer.backend
-        super().__init__(model, starts, settings)
-        self.is_plain = False  # whether the batch's screen stands in for its own quick survey
-        self.screened = 0  # how many of its landmarks that has looked at
 
-    def _new_backend(self, kernel: Kernel, positions: PyTree) -> Backend:
-        return _SharedBackend(
-            self._shared, self.model, kernel, positions, self.settings.devices, True
+class Member(NamedTuple):
+    """The arguments of one run, checked."""
+
+    target: Target
+    model: Model
+    starts: Starts
+    settings: Settings
+    has_open_indices: bool  # which must be checked wherever the chains go
+
+    def empty_record(self, chains: Chains, blank: Rows) -> Record:
+        host: Any = _Host(self.model, self.settings, blank)
+        return Record.empty(host, Run(chains), self.settings.keep)
+
+    def fit(self, record: Record, course: Course, cost: Cost) -> Fit:
+        """The fit of sound draws."""
+        kept, later = record.kept, _LaterSampler(self, record, course, cost)
+        is_draws = isinstance(kept, Draws)
+        kept.release()
+        return self._fit(
+            record.layout,
+            draws=kept.values if is_draws else None,
+            stats=kept.stats if is_draws else {},
+            rejections={f.name.lower(): int(record.tally.faults[f]) for f in Fault if f},
+            tuning=Tuning.of(*course),
+            cost=cost,
+            headline=f"{record.chains} chains × {record.length} draws of HarmonicHMC",
+            _table=None if is_draws else kept.table(None),
+            _sampler=later,
+            _extend=later.extend,
+            _length=record.length,
         )
 
-    def start_warm_up(self) -> None:
-        self.is_plain = False
-        super().start_warm_up()
+    def failed(self, problem: Problem) -> Fit:
+        """A fit with no draws."""
+        model, chains = self.model, self.starts.count
+        with self.settings.scope(model.dtype):
+            values = model.target.constrain(model.source.position)
+            values = jax.eval_shape(lambda p: model.recorded(p) if model.recorded else p, values)
+        draws = jax.tree.map(lambda v: np.empty((chains, 0, *v.shape), v.dtype), values)
+        return self._fit(Layout.of(values), draws=draws, problems=[problem])
 
-    def start_tuned(self, chains: Chains) -> None:
-        """Begin to draw, from where the batch's warm-up ended."""
-        self.run, self.status.clock = self.run._replace(chains=chains), int(chains.clock)
-        self.start_sampling()
-        self.is_plain = True
-
-    @property
-    def steps_to_a_check(self) -> int:
-        """Zero if it has finished, or must go on alone."""
-        status = self.status
-        if status.stage != "sampling" or status.fault:
-            return 0
-        steps = status.goal.next_check * self.settings.thin - self.record.tally.steps
-        return steps if steps <= self._affordable_steps() else 0
-
-    def take(self, chains: Chains, block: Block) -> None:
-        """Keep the draws of a block that led to some chains, and look for faults in it."""
-        status, backend, is_first = self.status, self.backend, not self.record.tally.steps
-        self.run, reading = read_block(backend, self.run._replace(chains=chains), block)
-        tally = Tally().plus(reading.tally)
-        backend.evaluations += tally.evaluations * chains.size
-        status.clock += tally.steps
-        status.evaluations_per_step = max(tally.evaluations / tally.steps, 1.0)
-        status.fault = find_fault(
-            backend, self.run, block, reading, Phase.SAMPLE, self._has_open_indices
+    def _fit(self, layout: Layout, **fields: Any) -> Fit:
+        source = self.model.source
+        blank = Fit(
+            draws=None,
+            stats={},
+            problems=[],
+            rejections={},
+            superchains=None,
+            tempering=None,
+            seed=self.settings.seed,
+            tuning=Tuning.of((), ()),
+            cost=Cost(0, 0, 0.0, 0.0, 0.0),
+            headline="no draws",
+            axes=axes_of(source),
+            _layout=layout,
+            _table=None,
+            target=source.target,
+            _has_variables=source.observe is None,
         )
-        status.survey = status.survey.noting(backend, chains, block)
-        self.record.kept.reserve(status.goal.wanted.draws or status.goal.next_check)
-        self.record = self.record.add(self.run, block.rows, tally, self.settings.thin)
-        if is_first and not status.fault:
-            # A lone run makes these two checks on a window of its warm-up.
-            schedule = Schedule.of(None)._replace(length=np.array(1), done=np.array(tally.steps))
-            window = WarmUp(schedule, None, block.rows)  # type: ignore[arg-type]
-            status.fault = find_round_off(backend, self.run._replace(warm_up=window))
-            if not status.fault:
-                self._starts_over_with_a_map(block)
-
-    @property
-    def is_due(self) -> bool:
-        """Whether it has drawn up to a check."""
-        return self.status.stage == "sampling" and self.record.length == self.status.goal.next_check
-
-    def judge(self, block: Block) -> None:
-        self._judge(block, is_short=False)
-
-    def _jumps_after_survey(self, block: Block, depth: int, can_start_over: bool) -> bool:
-        if self.is_plain and depth == 1:
-            return False
-        return super()._jumps_after_survey(block, depth, can_start_over)
+        return dataclasses.replace(blank, **fields)
 
 
-class _SharedBackend(Backend):
-    def __init__(self, shared: Backend | None, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        # One member's few chains are quicker to judge on the host, whatever the device.
-        self.uses_numpy = True
-        if shared:
-            self._blanks, self._compilations = shared._blanks, shared._compilations
+class _Host(Executor):
+    """The little of a backend that a record needs."""
 
-    def _standing_still(self, *_: Any, **__: Any) -> None:
-        """That would compile a lone run's transitions, which most members never need."""
+    def __init__(self, model: Model, settings: Settings, blank: Rows) -> None:
+        super().__init__(settings.devices, uses_numpy=True)
+        self.model, self.recorded, self._blank = model, model.recorded, blank
+
+    def blank_rows(self, _: Chains) -> Rows:
+        return self._blank
+
+
+class _LaterSampler:
+    """Stands for the sampler that a fit goes on with, which takes longer to make than the draws."""
+
+    def __init__(self, member: Member, record: Record, course: Course, cost: Cost) -> None:
+        self._given = member, record, course, cost
+        self.model, self.settings = member.model, member.settings
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._made, name)
+
+    def extend(self, wanted: Length, deadline: Deadline) -> Fit:
+        extend = extendable_fit(self._made, None)._extend
+        assert extend is not None
+        return extend(wanted, deadline)
+
+    @functools.cached_property
+    def _made(self) -> Sampler:
+        (_, model, starts, settings, _), record, course, cost = self._given
+        ended = record.run.chains
+        tuned = {name: getattr(ended.kernel, name) for name in _TUNED}
+        if ended.dimension == 1:
+            tuned["covariance"] = Diagonal(abs(tuned["covariance"].factor[0]))
+        with settings.scope(model.dtype):
+            sampler = Sampler(model, starts, settings)
+            backend, status, run = sampler.backend, sampler.status, sampler.run
+            chains = run.chains._replace(states=ended.states, clock=ended.clock)
+            sampler.run = backend.adopt(run._replace(chains=chains))
+            sampler.start_sampling()
+            chains = sampler.run.chains._replace(
+                kernel=sampler.run.chains.kernel.with_arrays(**tuned)
+            )
+            sampler.run = backend.adopt(sampler.run._replace(chains=chains))
+        sampler.record = dataclasses.replace(record, backend=backend, run=sampler.run)
+        backend.evaluations = cost.warmup_gradients + cost.sampling_gradients
+        status.stage, status.clock = "done", int(ended.clock)
+        status.windows, status.events = course
+        status.warmup_seconds, status.sampling_seconds = cost.warmup_seconds, cost.sampling_seconds
+        return sampler

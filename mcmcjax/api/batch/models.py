@@ -10,7 +10,9 @@ import numpy as np
 
 from mcmcjax.api.model import Model, Source, traceable_models
 from mcmcjax.core.arrays import PyTree, is_continuous, rebuild
+from mcmcjax.core.precision import working_precision
 from mcmcjax.tracing import casts
+from mcmcjax.tracing.indices import has_indices
 from mcmcjax.tracing.program import Program
 
 _MOST_FORMS = 16
@@ -24,16 +26,25 @@ class Models:
         # Forms that differ in a static value have one hash, so a dict would take quadratic time.
         self._latest: deque[tuple[Hashable, Model]] = deque(maxlen=_MOST_FORMS)
 
-    def of(self, source: Source) -> Model:
+    def checked(self, source: Source) -> tuple[Model, bool]:
+        """The model, and whether its indices must be checked again wherever the chains go."""
         key = form_of((source.target, source.position))
         for form, model in self._latest:
             if form == key:
-                return _with_other_arrays(model, source)
+                own = _with_other_arrays(model, source)
+                # The other checks read nothing that differs between the two.
+                reads_data = has_indices(own.traced.density) or own.traced.gradient
+                return own, bool(reads_data) and _check(own)
         model = max(traceable_models(source, self._dtype), key=lambda each: each.dtype.itemsize)
         leaves = jax.tree.leaves(model.target)
         if can_share(model) and len(set(map(id, leaves))) == len(leaves):
             self._latest.appendleft((key, model))
-        return model
+        return model, _check(model)
+
+
+def _check(model: Model) -> bool:
+    with working_precision(model.dtype):
+        return model.check()
 
 
 def can_share(model: Model) -> bool:

@@ -1,109 +1,105 @@
-"""The quick survey of many members at once. It only tells which of them need their own."""
-
-import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+"""Whether a member's draws may lack a region. One that might is left to `sample`'s full survey."""
 
 import numpy as np
 
-from mcmcjax.api.batch.member import Member
-from mcmcjax.api.survey.peaks import climb
+from mcmcjax.adaptation.tails import probe_tails
+from mcmcjax.adaptation.triangular import Need, learn
+from mcmcjax.adaptation.window import Window
+from mcmcjax.api.batch.peaks import Normals, climbed
+from mcmcjax.api.batch.programs import Programs
+from mcmcjax.api.checks.round_off import LEAST_VALUES_PER_SD
 from mcmcjax.api.survey.tails import UNEXPLAINED, Probe
-from mcmcjax.core.arrays import take
+from mcmcjax.core.arrays import PyTree, take
+from mcmcjax.core.euclidean import Point
+from mcmcjax.core.kernel import Fault
 from mcmcjax.core.mixture import Mixture
-from mcmcjax.engine.evidence import Block
-from mcmcjax.engine.landmarks import NEGLIGIBLE, Landmarks, has_odd_slope, log_mass_bound
-
-# From each point's member and its flat position, to log densities and gradients.
-type Slopes = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+from mcmcjax.core.preconditioner import Dense
+from mcmcjax.engine.blocks import Rows
+from mcmcjax.engine.landmarks import Landmarks, has_odd_slope
 
 _DRAWS, _INNER = 64, np.linspace(0, 0.5, 4)[:, None]
+_SAFETY = 1000  # between the round-off that is allowed here, and that which `sample` would name
+_HIGHEST_LEVEL = 1e10
+_FEW_STEPS = 3  # a trajectory of more enters a heavy tail as readily as the leapfrog does
 
 
-class _Bulk(NamedTuple):
-    """The normal that a member's draws follow, and the points that it may not explain."""
+def leads_elsewhere(
+    programs: Programs, normals: Normals, rows: Rows, steps: np.ndarray
+) -> np.ndarray:
+    """For each member, whether a climb from the oddest point of a chain misses the bulk."""
+    states, infos = rows.states, rows.infos
+    count, length, chains, size = states.x.shape
+    z = normals.inverse(states.x.reshape(count, -1, size))
+    force = states.gradient.reshape(z.shape) @ normals.factors
+    is_filled = (np.arange(length) < steps[:, None]).repeat(chains, 1)
+    heights = states.log_density.reshape(count, -1) + np.vecdot(z, z) / 2
+    first = heights[:, :chains]
+    height = np.median(first, 1, keepdims=True)
+    margin = UNEXPLAINED + np.minimum(4 * np.median(abs(first - height), 1), 2 * size**0.5)
 
-    height: float
-    margin: float
-    least_log_mass: float
-    draws: Landmarks
-    odd: np.ndarray
-
-    @classmethod
-    def of(cls, draws: Landmarks, seen: Landmarks) -> Self:
-        size, squares = draws.x.shape[1], np.vecdot(draws.x, draws.x)
-        heights = draws.log_density + squares / 2
-        height = np.median(heights)
-        margin = UNEXPLAINED + min(4 * np.median(np.abs(heights - height)), 2 * size**0.5)
-        least = np.median(log_mass_bound(draws.log_density, squares, size)) - NEGLIGIBLE
-        points = seen.plus(draws)
-        is_explained = points.log_density + np.vecdot(points.x, points.x) / 2 < height + margin
-        # In many dimensions, no draw comes near a narrow component at the centre of a wide one.
-        inner = _INNER * draws.x[: len(_INNER)]
-        return cls(height, margin, least, draws, np.concatenate([points.x[~is_explained], inner]))
-
-
-def screen(members: Sequence[Member], blocks: Sequence[Block], slopes: Slopes) -> None:
-    """A member stays plain if it has no heavy tail, and every climb leads back to its draws."""
-    frames, bulks = zip(*map(_whitened, members, blocks), strict=True)
-    centres, covariances = zip(*frames, strict=True)
-
-    def evaluate(owners: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        x, groups = np.empty(z.shape), [(i, owners == i) for i in np.unique(owners)]
-        for i, own in groups:
-            x[own] = centres[i] + covariances[i].forward(z[own])
-        values, gradients = slopes(owners, x)
-        for i, own in groups:
-            gradients[own] = covariances[i].pull(gradients[own])
-        is_finite = np.isfinite(values + gradients.sum(-1))
-        return np.where(is_finite, values, -np.inf), np.where(is_finite[:, None], gradients, 0.0)
-
-    def of_member(index: int, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return evaluate(np.full(len(z), index), z)
-
-    doubtful = _with_other_peaks(evaluate, bulks)
-    for index, (member, bulk) in enumerate(zip(members, bulks, strict=True)):
-        member.is_plain = not (index in doubtful or member.run.chains.adapter.has_heavy_tail())
-        if member.is_plain and not member.screened:
-            size = bulk.odd.shape[1]
-            normal = Mixture.normal(bulk.height, np.zeros(size), np.eye(size))
-            probe = Probe.of(functools.partial(of_member, index), bulk.draws)
-            member.is_plain = not probe.ladder(normal, normal)
-        if member.is_plain and (seen := member.status.survey.seen):
-            member.screened = len(seen.x)
-            member.status.survey = member.status.survey._replace(unread=0)
-
-
-def _whitened(member: Member, block: Block) -> tuple[tuple[np.ndarray, object], _Bulk]:
-    states, covariance = block.rows.states, member.run.chains.kernel.covariance
-    index = np.arange(_DRAWS) * block.steps // _DRAWS, np.arange(_DRAWS) % states.x.shape[1]
-    draws = Landmarks(states.x[index], states.log_density[index])
-    seen, centre = (
-        take(member.status.survey.seen, slice(member.screened, None)),
-        np.median(draws.x, 0),
+    # A divergence is the sign of a narrow peak that no chain could enter.
+    has_diverged = (infos.fault == Fault.ENERGY_ERROR).reshape(count, -1)
+    excess = np.where(has_diverged | has_odd_slope(z, force), np.inf, heights - height)
+    excess = np.where(is_filled, excess, -np.inf).reshape(count, length, chains)
+    index = np.arange(count)[:, None], excess.argmax(1), np.arange(chains)
+    x = states.x[index] + np.where(
+        has_diverged.reshape(excess.shape)[index][..., None], infos.displacement[index], 0
     )
-    points = (each._replace(x=covariance.inverse(each.x - centre)) for each in (draws, seen))
-    return (centre, covariance), _Bulk.of(*points)
+    # In many dimensions, no draw comes near a narrow component at the centre of a wide one.
+    inner = _INNER * z[:, np.arange(len(_INNER)) % chains]
+    is_open = np.column_stack(
+        [excess[index] > margin[:, None], (steps > 0)[:, None].repeat(len(_INNER), 1)]
+    )
+    limit = (height[:, 0] + margin)[np.nonzero(is_open)[0]]
+    is_home = np.zeros(len(limit), bool)
+
+    def comes_home(z: np.ndarray, values: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+        is_explained = (values + np.vecdot(z, z) / 2 < limit) & ~has_odd_slope(z, gradients)
+        is_home[is_explained | np.isneginf(values)] = True
+        return is_home
+
+    climbed(programs, normals, np.concatenate([normals.inverse(x), inner], 1), is_open, comes_home)
+    return np.isin(np.arange(count), np.nonzero(is_open)[0][~is_home])
 
 
-def _with_other_peaks(evaluate: Slopes, bulks: Sequence[_Bulk]) -> np.ndarray:
-    """The members from one of whose points a climb does not end in the bulk."""
-    owners = np.repeat(np.arange(len(bulks)), [len(bulk.odd) for bulk in bulks])
-    height, margin, least = np.array([bulk[:3] for bulk in bulks])[owners].T
-    is_settled = np.zeros(len(owners), bool)
+def is_doubtful(
+    programs: Programs, member: int, covariance: Dense, rows: Rows, may_map: bool
+) -> bool:
+    """Whether one member's rows show coarse round-off, a heavy tail or the neck of a funnel."""
+    states, layout = rows.states, programs.layout
+    length, chains, size = states.x.shape
+    index = np.arange(4 * _DRAWS) * length // _DRAWS % length, np.arange(4 * _DRAWS) % chains
+    draws = take(states, index)
+    spacing = np.spacing(abs(draws.x).max(0)) * LEAST_VALUES_PER_SD * _SAFETY
+    if (spacing * draws.gradient.std(0) > 1).any() or abs(draws.log_density).max() > _HIGHEST_LEVEL:
+        return True
 
-    # Each point carries its member in a last coordinate, which has no slope and so never moves.
-    def with_owners(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        values, gradients = evaluate(points[:, -1].astype(int), points[:, :-1])
-        return values, np.pad(gradients, [(0, 0), (0, 1)])
+    def at(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return programs.slopes(np.full(len(x), member), x)
 
-    def settles(points: np.ndarray, values: np.ndarray, gradients: np.ndarray) -> np.ndarray:
-        z = points[:, :-1]
-        squares, is_odd = np.vecdot(z, z), has_odd_slope(z, gradients[:, :-1])
-        excess = values + squares / 2 - height
-        is_negligible = ~(log_mass_bound(values, squares, z.shape[1]) > least)
-        is_settled[is_negligible | (~is_odd & (excess < margin))] = True
-        return is_settled
+    def whitened(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, gradients = at(centre + covariance.forward(z))
+        return values, covariance.pull(gradients)
 
-    climb(with_owners, np.column_stack([np.concatenate([b.odd for b in bulks]), owners]), settles)
-    return np.unique(owners[~is_settled])
+    def states_at(positions: PyTree) -> Point:
+        return Point(x := layout.ravel(positions), *at(np.asarray(x)), layout)
+
+    def gradients(x: np.ndarray) -> np.ndarray:
+        values, slopes = at(x)
+        return np.where(np.isfinite(values)[:, None], slopes, np.nan)
+
+    centre = draws.x.mean(0)
+    some = Landmarks(covariance.inverse(draws.x[:_DRAWS] - centre), draws.log_density[:_DRAWS])
+    height = np.median(some.log_density + np.vecdot(some.x, some.x) / 2)
+    bulk = Mixture.normal(height, np.zeros(size), np.eye(size))
+    if Probe.of(whitened, some).ladder(bulk, bulk):
+        return True
+    window = Window(
+        take(draws, None), None, np.ones(1), np.ones((1, len(draws.x))), np.False_, 1.0, states_at
+    )
+    if rows.infos.n_steps.mean() < _FEW_STEPS and probe_tails(covariance, window):
+        return True
+    rng = programs.rngs[member]
+    return (
+        may_map and size > 1 and bool(learn(gradients, draws.x, draws.gradient, (), Need.NONE, rng))
+    )
