@@ -127,7 +127,11 @@ def masked(y):
     numpyro.factor("undo", -dist.Gamma(2, 1).log_prob(y[1]))
 
 
-@pytest.mark.parametrize("model", [bounded, shaped, exotic, looped, masked])
+def spherical(_):
+    sample("direction", dist.ProjectedNormal(np.array([1.0, -0.5, 0.2])))
+
+
+@pytest.mark.parametrize("model", [bounded, shaped, exotic, looped, masked, spherical])
 def test_the_density_is_normalised(model):
     assert_integral(mj.from_numpyro(model, Y))
 
@@ -348,7 +352,6 @@ def subsampled(carry=None, _=None):
         (lambda: scan(subsampled, 0.0, Y), "subsamples"),
         (lambda: sample("x", dist.Multinomial(5, np.ones(2) / 2)), "fixed total"),
         (lambda: sample("x", dist.Delta(1.0).expand([2])), "Delta"),
-        (lambda: sample("x", dist.ProjectedNormal(np.ones(2))), "spherical.*'x'"),
         (lambda: sample("depth", dist.Normal(0, -1)), "invalid scale.*depth"),
         (lambda: regression(Y, Y[:3]), r"'response' have shape \(3,\)"),
         (lambda: regression(Y, np.ma.masked_less(Y, 0)), "'response' are a masked array"),

@@ -2,30 +2,32 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from mcmcjax.api.angles import angle_names, unwrapped
+from mcmcjax.api.arviz_tree import data_tree
 from mcmcjax.api.deadline import Deadline
 from mcmcjax.api.draws import Draws
+from mcmcjax.api.generative import GenerativeTarget
+from mcmcjax.api.model import Source
+from mcmcjax.api.predictive import posterior_predictive
 from mcmcjax.api.problems import Problem
 from mcmcjax.api.sampler import Sampler
 from mcmcjax.api.settings import Length
-from mcmcjax.api.summary import COLUMNS, Summary
+from mcmcjax.api.summary import COLUMNS, Summary, chosen_rows
 from mcmcjax.api.tuning import Tuning
-from mcmcjax.core import extras
 from mcmcjax.core.arguments import whole_number
-from mcmcjax.core.arrays import PyTree, take
-from mcmcjax.core.data import unpack
+from mcmcjax.core.arrays import PyTree
 from mcmcjax.core.kernel import Fault
 from mcmcjax.core.layout import Layout, named_leaves
 from mcmcjax.core.machine import fetch
-from mcmcjax.core.precision import FLOAT32, FLOAT64, working_precision
 from mcmcjax.engine.swaps import Exchange
-from mcmcjax.tracing.advice import explaining
-from mcmcjax.tracing.program import Program
+lazy from mcmcjax.api.saving import save
 
 UNFINISHED = Problem(
     "unfinished",
@@ -76,13 +78,14 @@ class Fit:
     cost: Cost
     headline: str
     axes: dict[str, Any]
-    """The `dims` and `coords` that an imported model gives its variables."""
+    """The `dims` and `coords` of an imported model's variables, and which draws are `angles`."""
     _layout: Layout
     _table: np.ndarray | None
     target: Any = None
     _sampler: Sampler | None = None
     _extend: Callable[[Length, Deadline], Fit] | None = None
     _length: int = 0
+    _has_variables: bool = True  # as against the results of `observe`
 
     @classmethod
     def of(cls, sampler: Sampler, extend: Callable[[Length, Deadline], Fit] | None = None) -> Fit:
@@ -106,13 +109,14 @@ class Fit:
                 status.sampling_seconds,
             ),
             headline=f"{record.chains} chains × {record.length} draws of {kernel_name}",
-            axes=sampler.model.target.axes(),
+            axes=axes_of(sampler.model.source),
             _layout=record.layout,
             _table=None if isinstance(kept, Draws) or not kept.length else kept.table(superchains),
             target=sampler.model.target,
             _sampler=sampler,
             _extend=extend,
             _length=record.length,
+            _has_variables=sampler.model.source.observe is None,
         )
 
     @functools.cached_property
@@ -149,6 +153,11 @@ class Fit:
         return self.tempering.log_evidence if self.tempering else None
 
     @property
+    def log_evidence_error(self) -> float | None:
+        """The standard error of `log_evidence`."""
+        return self.tempering.log_evidence_error if self.tempering else None
+
+    @property
     def moments(self) -> MeanAndVariance:
         """The mean and variance of each quantity, which `keep="moments"` has in place of draws."""
         if self.draws is None:
@@ -163,20 +172,87 @@ class Fit:
             jax.tree.map(lambda leaf: leaf.var((0, 1), dtype=float, ddof=1), draws),
         )
 
-    def summary(self) -> Summary:
-        """Mean, sd, quantiles, MCSE, bulk and tail ESS, and R-hat of each scalar quantity."""
-        notes, table = [f"{self.headline}."], self._table
+    def summary(self, names: Iterable[str] | str | None = None) -> Summary:
+        """Mean, sd, quantiles, MCSE, bulk and tail ESS, and R-hat of each scalar quantity.
+
+        `names` are variables such as "beta", rows such as "beta[0]", or branches of a nested dict.
+        """
+        labels, variables = self._layout.labels(), self._variables()
+        rows = np.arange(len(labels)) if names is None else chosen_rows(labels, variables, names)
+        shown = [labels[row] for row in rows]
+        notes, table = [f"{self.headline}."], np.full((len(COLUMNS), len(rows)), np.nan)
         if self.draws is None:
             notes.append("Only moments were kept: ess_bulk is that of x, and ess_tail that of x².")
-        elif self._length and self._layout.size:
-            table = Draws(self.draws, {}).table(self.superchains)
-        if self.superchains is not None:
+        if self._table is not None:
+            table = self._table[:, rows]
+        elif self._length and len(rows):
+            draws = self._unwrapped() if names is None else self._columns(shown)
+            table = Draws(draws, {}).table(self.superchains)
+        if self.superchains is not None and self.superchains.any():
             notes.append(f"R-hat is nested, over {self.superchains.max() + 1} superchains.")
+        elif self.superchains is not None:
+            notes.append("The ESS allows for the coupling of the chains.")
         if faults := [f"{count} {cause}" for cause, count in self.rejections.items() if count]:
             notes.append(f"Rejected by cause: {', '.join(faults)}.")
         notes += map(str, filter(None, [self.tempering, *self.tuning.events, *self.problems]))
-        table = np.full((len(COLUMNS), self._layout.size), np.nan) if table is None else table
-        return Summary(self._layout.labels(), dict(zip(COLUMNS, table, strict=True)), tuple(notes))
+        return Summary(
+            shown,
+            dict(zip(COLUMNS, table, strict=True)),
+            tuple(notes),
+            [variables[row] for row in rows],
+            is_chosen=names is not None,
+        )
+
+    def _unwrapped(self) -> PyTree:
+        return unwrapped(self.draws, self.axes.get("angles", ()))
+
+    def _columns(self, labels: list[str]) -> np.ndarray:
+        """Some rows of the summary, with axes (chain, draw, row). Only they are copied."""
+        leaves = jax.tree.leaves(self._unwrapped())
+        places = ((leaf, index) for leaf in leaves for index in np.ndindex(leaf.shape[2:]))
+        found = dict(zip(self._layout.labels(), places, strict=True))
+        return np.stack(
+            [leaf[:, :, *index] for leaf, index in map(found.__getitem__, labels)], axis=-1
+        )
+
+    def _variables(self) -> list[str]:
+        """The variable that each scalar quantity belongs to."""
+        layout = self._layout
+        sizes = named_leaves(layout.structure.unflatten(map(math.prod, layout.shapes)))
+        return [name for name, size in sizes.items() for _ in range(size)]
+
+    def predict(
+        self,
+        f: Callable[..., PyTree] | None = None,
+        *,
+        data: PyTree = None,
+        target: Any = None,
+        seed: Any = None,
+    ) -> PyTree:
+        """Arrays (chain, draw, ...) from the posterior predictive distribution.
+
+        Args:
+            f: `(key, params) -> pytree`, or `(key, params, data) -> pytree`, for one entry of
+                `draws`. None draws an imported model's observed variables, by name.
+            data: new inputs for `f`. None for those that were fitted.
+            target: the imported model with new inputs. `f` then gets all its variables at those.
+            seed: an int or a JAX key. None for fresh entropy.
+        """
+        if self.draws is None or not self._length:
+            raise ValueError(f"Predictions need draws, and {self._why_no_draws()}.")
+        if not self._has_variables and (f is None or isinstance(target, GenerativeTarget)):
+            raise ValueError(
+                "This fit holds the results of observe=, and not the model's variables. Pass a "
+                "function f(key, observed), or sample without observe."
+            )
+        return posterior_predictive(self.draws, self.target, f, data, target, seed)
+
+    def _why_no_draws(self) -> str:
+        return 'this run had keep="moments"' if self.draws is None else "this fit has none yet"
+
+    def save(self, path: Any) -> None:
+        """Write the fit to a new directory, for `mj.load`. Nothing is overwritten."""
+        save(self, path)
 
     def extend(
         self,
@@ -189,7 +265,8 @@ class Fit:
         """A new fit with `draws` more draws a chain, or with as many as reach `ess` in all."""
         if self._extend is None:
             raise ValueError(
-                "This fit is read-only. Repeat the call to sample for one that goes on."
+                "This fit is read-only. For one that goes on, use mj.load(path, target=...), or "
+                "repeat the call to sample."
             )
         if (draws is None) == (ess is None):
             raise ValueError("Give either draws or ess.")
@@ -204,58 +281,30 @@ class Fit:
         log_likelihood: Callable[..., PyTree] | PyTree = None,
         **groups: Any,
     ) -> Any:
-        """An `xarray.DataTree` for ArviZ.
+        """An `xarray.DataTree` for ArviZ. An imported model adds its likelihood and its data.
 
         `log_likelihood` is pointwise: arrays with axes (chain, draw, ...), or a function of one
-        entry of `draws`, and of the data if the call had any.
-        Other groups, such as `observed_data`, are dicts of arrays. Many short chains get the
-        coordinate `superchain`, for `arviz_stats.rhat_nested`.
+        entry of `draws`, and of the data if the call had any. False leaves it out.
+        Other groups are dicts of arrays, such as `posterior_predictive=fit.predict()` and
+        `prior=mj.prior_predictive(target)`. Many short chains get the coordinate `superchain`,
+        for `arviz_stats.rhat_nested`.
         """
         if self.draws is None:
-            raise ValueError('ArviZ needs draws, and this run had keep="moments".')
-        if callable(log_likelihood):
-            log_likelihood = pointwise(log_likelihood, self.draws, self.target)
-        if log_likelihood is not None:
-            groups["log_likelihood"] = named_leaves(log_likelihood, root="y")
-        groups = {"posterior": named_leaves(self.draws), "sample_stats": self.stats, **groups}
-        groups = {name: _for_xarray(dict(group)) for name, group in groups.items()}
-        given = _for_xarray(dims or {})
-        for name in set(given).difference(*groups.values()):
-            raise ValueError(f"dims names {name!r}, which is none of {list(groups['posterior'])}.")
-        dims = _for_xarray(self.axes.get("dims", {})) | given
-        tree = extras.require("arviz_base", extra="arviz").from_dict(
-            groups,
-            coords=_for_xarray(self.axes.get("coords", {})) | _for_xarray(coords or {}),
-            dims={name: list(map(_without_slash, axes)) for name, axes in dims.items()},
-            check_conventions=False,
-        )
-        if self.superchains is not None:
+            raise ValueError(f"ArviZ needs draws, and {self._why_no_draws()}.")
+        if log_likelihood is None and not (self._has_variables and self._length):
+            log_likelihood = False
+        groups = {"sample_stats": self.stats, **groups}
+        tree = data_tree(self.draws, log_likelihood, groups, self.target, self.axes, coords, dims)
+        if self.superchains is not None and self.superchains.any():
             tree["posterior"].coords["superchain"] = "chain", self.superchains
         return tree
 
 
-def pointwise(function: Callable[..., PyTree], draws: PyTree, target: Any) -> PyTree:
-    """A function of the parameters, and of the target's data if it has any, at every draw."""
-    data = None if target is None else target.data
-
-    def at(data: PyTree, params: PyTree) -> PyTree:
-        return function(params, *(() if data is None else [unpack(data)]))
-
-    leaves = jax.tree.leaves(draws)
-    dtype = FLOAT32 if any(leaf.dtype == FLOAT32 for leaf in leaves) else FLOAT64
-    with working_precision(dtype), explaining("log_likelihood"):
-        program = jax.device_put(Program.of(at, data, take(draws, (0, 0))))
-        chains = [jax.device_get(program.each(take(draws, c))) for c in range(len(leaves[0]))]
-    return jax.tree.map(lambda *values: np.stack(values), *chains)
-
-
-def _for_xarray(named: dict[Any, Any]) -> dict[Any, Any]:
-    """The same with a dot for each slash in a name, which xarray would take for a path."""
-    renamed = {_without_slash(name): value for name, value in named.items()}
-    if len(renamed) < len(named):
-        raise ValueError(f'Two of {list(named)} are the same with "." for "/". Rename one.')
-    return renamed
-
-
-def _without_slash(name: Any) -> Any:
-    return name.replace("/", ".") if isinstance(name, str) else name
+def axes_of(source: Source) -> dict[str, Any]:
+    """What a fit needs to know of its target to label and to summarise its draws."""
+    target = source.target
+    more = {
+        "angles": None if source.observe else angle_names(target, source.position),
+        "time_types": target.time_types() if isinstance(target, GenerativeTarget) else None,
+    }
+    return target.axes() | {key: value for key, value in more.items() if value}

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mcmcjax.core.arrays import Array
 from mcmcjax.core.euclidean import EuclideanKernel
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.target import Target
@@ -35,14 +34,16 @@ class GenerativeTarget(Target):
         """The pointwise log likelihood of one draw."""
         raise NotImplementedError
 
-    def predict(self, key: Array, draws: Values, is_fitted: bool, whole: bool) -> Values:
+    def predict(
+        self, rng: np.random.Generator, draws: Values, fitted: Target | None, whole: bool
+    ) -> Values:
         """New observations at each of the draws, or if `whole` every variable.
 
-        `is_fitted` tells whether the draws are from this very target, with the same inputs.
+        `fitted` is the target that the draws are from, if it is known. It may be this one.
         """
         raise NotImplementedError
 
-    def prior(self, key: Array, count: int) -> Values:
+    def prior(self, rng: np.random.Generator, count: int) -> Values:
         """Draws of every variable that no data inform, with axes (1, count, ...)."""
         raise NotImplementedError
 

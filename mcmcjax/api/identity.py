@@ -2,14 +2,11 @@
 
 from typing import Any
 
-import jax
-
 from mcmcjax.api.model import Model
 from mcmcjax.api.settings import Settings
 from mcmcjax.api.starts import Starts
-from mcmcjax.api.storage import plain_seed
+from mcmcjax.api.storage import plain_seed, release
 from mcmcjax.core.layout import Layout
-from mcmcjax.core.version import VERSION
 from mcmcjax.tracing.entries import entries
 from mcmcjax.tracing.fingerprint import digest
 
@@ -18,7 +15,7 @@ def identity(model: Model, starts: Starts, settings: Settings) -> dict[str, Any]
     """Plain values by the name of the argument. Functions count by their traced programs."""
     position = model.source.position
     return {
-        "release": f"mcmcjax {VERSION}, JAX {jax.__version__}",
+        "release": release(),
         **model.digests(),
         "data": digest([array for _, array in entries(model.target)]),
         "starts": digest((f"{starts.disperse}{Layout.of(position).labels()}", starts.positions)),

@@ -10,19 +10,24 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from mcmcjax.api.call import Call, KernelPart, plain_form
 from mcmcjax.api.checkpoint import RECORDS, restore, snapshot
 from mcmcjax.api.fit import Cost, Fit
 from mcmcjax.api.sampler import Sampler
 from mcmcjax.api.tuning import Tuning
-from mcmcjax.core.layout import Layout, named_leaves, path_name
+from mcmcjax.core.arrays import PyTree
+from mcmcjax.core.kernel import Kernel
+from mcmcjax.core.layout import Layout, named_leaves
 from mcmcjax.core.machine import as_on_the_first_process
 from mcmcjax.core.noise import seed_of
+from mcmcjax.core.version import VERSION
 from mcmcjax.engine.swaps import Exchange
 from mcmcjax.store import IDENTITY, Checkpoint, Codec, Store, StoreError
+lazy from mcmcjax.api.saving import reopened
 
 CHECKPOINT_SECONDS = 1.0
 MOST_SHARE_OF_TIME = 0.05  # for writing checkpoints
-_CODEC = Codec(Cost, Exchange, Tuning, *RECORDS)
+CODEC = Codec(Call, Cost, Exchange, KernelPart, Tuning, *RECORDS)
 # The fields of a fit that are stored. With "form", "length" and "table", they are the format.
 _REPORTED = (
     "problems",
@@ -40,7 +45,7 @@ class Storage:
     """The store of one call. Of several processes, all read it and the first writes it."""
 
     def __init__(self, path: Any) -> None:
-        self._store = Store(path, _CODEC)
+        self._store = Store(path, CODEC)
         self._is_writer = jax.process_index() == 0
         self._identity: dict[str, Any] | None = None
         self._resumed: Checkpoint | None = None
@@ -78,7 +83,7 @@ class Storage:
         self._holds(identity)
         with self._store.locked() if self._is_writer else contextlib.nullcontext():
             if self._holds(identity):
-                self._resumed = self._store.latest(_check_resumable, with_state=True)
+                self._resumed = self._store.latest(check_resumable, with_state=True)
             elif self._is_writer:
                 self._store.create(identity)
             yield
@@ -159,27 +164,62 @@ class Storage:
     def flush(self) -> None:
         if (sampler := self._pending) is None:
             return
-        began, fit = time.monotonic(), Fit.of(sampler)
-        state = {"dtype": sampler.model.dtype.name, "run": snapshot(sampler)}
-        groups = {}
-        if fit.draws is not None:
-            groups = {"posterior": named_leaves(fit.draws), "sample_stats": fit.stats}
+        began = time.monotonic()
+        checkpoint = checkpoint_of(Fit.of(sampler))
         self._is_finished = sampler.status.stage == "done"
         if self._is_writer:
             with _keeping_draws(sampler):
-                self._store.write(Checkpoint(_report(fit), groups, state), self._is_finished)
+                self._store.write(checkpoint, self._is_finished)
         self._pending, self._length, now = None, sampler.record.length, time.monotonic()
         self._due = now + max(CHECKPOINT_SECONDS, (now - began) / MOST_SHARE_OF_TIME)
 
 
-def load(path: Any) -> Fit:
-    """The fit in a store, finished or not. It is read-only: repeat the `sample` call to go on."""
-    store = Store(path, _CODEC)
-    checkpoint = store.latest(_loaded, with_state=False) if store.identity() else None
-    if checkpoint is None:
+def load(
+    path: Any,
+    target: Any = None,
+    *,
+    init: PyTree = None,
+    kernel: Kernel | None = None,
+    observe: Callable[[PyTree], PyTree] | None = None,
+) -> Fit:
+    """The fit in a store, finished or not. Neither this nor that fit writes to the store.
+
+    Args:
+        target: what was sampled, so that the fit can `extend` and `predict`: an imported model,
+            `mj.Target(log_density, data, constraints)`, or a log density that needs neither.
+        init: as given to `sample`, if it has named tuples or other classes of yours.
+        kernel: as given to `sample`, if it holds code of yours. Only `extend` needs it.
+        observe: as given to `sample`. Only `extend` needs it.
+    """
+    if target is None and not (init is None and kernel is None and observe is None):
+        raise ValueError("init, kernel and observe are of use only with target.")
+    store = Store(path, CODEC)
+    identity = store.identity()
+    # Only the release that wrote a sampler's state can read it.
+    with_state = target is not None and identity is not None and identity["release"] == release()
+    checkpoint = store.latest(_loaded, with_state) if identity else None
+    if identity is None or checkpoint is None:
         raise StoreError(f"{store} holds no run.")
     store.warn_of_metadata()
-    return _loaded(checkpoint)
+    fit = _loaded(checkpoint)
+    if target is None:
+        return fit
+    return reopened(fit, identity, checkpoint, target, init, kernel, observe)
+
+
+def release() -> str:
+    return f"mcmcjax {VERSION}, JAX {jax.__version__}"
+
+
+def checkpoint_of(fit: Fit) -> Checkpoint:
+    """A fit as it is stored, with the state of its sampler if it has one."""
+    groups, state = {}, None
+    if fit.draws is not None:
+        groups = {"posterior": named_leaves(fit.draws), "sample_stats": fit.stats}
+    if sampler := fit._sampler:
+        call = Call.of(sampler.starts, sampler.model.source.kernel)
+        state = {"dtype": sampler.model.dtype.name, "run": snapshot(sampler), "call": call}
+    return Checkpoint(_report(fit), groups, state)
 
 
 @contextlib.contextmanager
@@ -191,7 +231,7 @@ def _keeping_draws(sampler: Sampler) -> Iterator[None]:
         raise
 
 
-def _check_resumable(checkpoint: Checkpoint) -> None:
+def check_resumable(checkpoint: Checkpoint) -> None:
     _loaded(checkpoint)
     match checkpoint.state:
         case {"dtype": "float32" | "float64", "run": dict()}:
@@ -202,7 +242,7 @@ def _check_resumable(checkpoint: Checkpoint) -> None:
 def _loaded(checkpoint: Checkpoint) -> Fit:
     report, groups = checkpoint.report, checkpoint.groups
     lengths = {array.shape[1] for arrays in groups.values() for array in arrays.values()}
-    if report["table"] is None and (lengths or {0}) != {report["length"]}:
+    if (report["table"] is None or lengths) and (lengths or {0}) != {report["length"]}:
         raise ValueError("its index does not have the draws that it counts")
     indices, structure = jax.tree.flatten(report["form"])
     layout = Layout(structure, tuple(tuple(report["shapes"][index]) for index in indices))
@@ -215,6 +255,7 @@ def _loaded(checkpoint: Checkpoint) -> Fit:
         _layout=layout,
         _table=None if report["table"] is None else _reordered(report, indices),
         _length=report["length"],
+        _has_variables=report.get("has_variables", True),
     )
 
 
@@ -228,24 +269,11 @@ def _report(fit: Fit) -> dict[str, Any]:
     return {
         **{name: getattr(fit, name) for name in _REPORTED},
         "seed": fit.seed if isinstance(fit.seed, int) else np.uint32(plain_seed(fit.seed)),
-        "form": _plain_form(layout.structure.unflatten(range(len(layout.shapes)))),
+        "form": plain_form(layout.structure.unflatten(range(len(layout.shapes)))),
         "shapes": layout.shapes,
         "length": fit._length,
         "table": fit._table,
-    }
-
-
-def _plain_form(tree: Any) -> Any:
-    """A pytree of indices in dicts, lists and tuples alone, which need no class to be read."""
-    if tree is None or isinstance(tree, int):
-        return tree
-    if type(tree) in (list, tuple):
-        return type(tree)(map(_plain_form, tree))
-    children = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree)
-    keys = (getattr(key, "key", None) for (key,), _ in children)
-    return {
-        key if isinstance(key, str | int) else path_name(path): _plain_form(child)
-        for key, (path, child) in zip(keys, children, strict=True)
+        "has_variables": fit._has_variables,
     }
 
 

@@ -7,65 +7,40 @@ range over a fixed product of sets, as Gibbs blocks and users' proposals assume.
 """
 
 import json
+import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from mcmcjax.api.describe import listing
+from mcmcjax.api.each_draw import check_new_indices
+from mcmcjax.api.generative import Data, GenerativeTarget, Values
 from mcmcjax.core.arrays import Array, PyTree, is_traced, namespace
 from mcmcjax.core.data import as_array
-from mcmcjax.core.module import Module
+from mcmcjax.core.precision import working_precision
 from mcmcjax.core.target import Target
 from mcmcjax.interop.blame import blame
 from mcmcjax.interop.evaluation import compiled
+from mcmcjax.interop.joint import Joint, unconstrained_name
+from mcmcjax.interop.new_inputs import reusable
+from mcmcjax.interop.summation import summed_out
+from mcmcjax.tracing.indices import trial_positions
+from mcmcjax.tracing.program import Program
 
-type Values = dict[str, Any]
-type Shapes = tuple[tuple[str, tuple[int, ...]], ...]
-
-
-def unconstrained_name(name: str) -> str:
-    """The name of the parameter that stands for a transformed variable."""
-    return f"{name}_unconstrained__"
-
-
-class Joint(Module):
-    """A model's joint density, and what else its library can compute from it."""
-
-    transformed: Shapes  # the transformed variables, parents first
-    deterministic: tuple[str, ...]
-
-    def __call__(self, params: Values) -> Array:
-        """The log density of the parameters, with the Jacobians of the transformed variables."""
-        raise NotImplementedError
-
-    def terms(self, params: Values) -> Values:
-        """Each variable's share of the log density."""
-        raise NotImplementedError
-
-    def data(self, params: Values) -> Values:
-        """The observed values and the other data that have a name."""
-        raise NotImplementedError
-
-    def values(self, params: Values) -> Values:
-        """Every latent and deterministic variable."""
-        raise NotImplementedError
-
-    def unconstrained(self, values: Values) -> Values:
-        """The unconstrained value of each transformed variable."""
-        raise NotImplementedError
-
-    def log_likelihood(self, values: Values) -> Values:
-        """The pointwise log density of each observed variable."""
-        raise NotImplementedError
+_PACKAGE = str(Path(__file__).parents[1])
 
 
-class ImportedTarget(Target):
+class ImportedTarget(GenerativeTarget):
     """A model's posterior, which knows its start, its deterministic values and its axes."""
 
     log_density: Joint
     start: PyTree = None
     axes_json: str = "{}"  # text, so that it is no leaf
+    time_json: str = "{}"
+    flaw: str = ""  # why it can only predict
 
     def __call__(self, position: PyTree) -> Array:
         params, log_jacobian = self.transform(position)
@@ -77,6 +52,7 @@ class ImportedTarget(Target):
 
     @property
     def init(self) -> PyTree:
+        self._check_data()
         return dict(self.start)
 
     @property
@@ -88,6 +64,88 @@ class ImportedTarget(Target):
 
     def axes(self) -> dict[str, Any]:
         return dict(json.loads(self.axes_json))
+
+    def time_types(self) -> dict[str, str]:
+        return dict(json.loads(self.time_json))
+
+    @property
+    def observed(self) -> tuple[str, ...]:
+        variables = self.log_density.variables
+        return *dict(variables.observed), *variables.given_none
+
+    def named_data(self) -> Data:
+        with working_precision(self.log_density.dtype):
+            return self.log_density.named_data(self.start)
+
+    def predict(
+        self, rng: np.random.Generator, draws: Values, fitted: Target | None, whole: bool
+    ) -> Values:
+        joint, variables = self.log_density, self.log_density.variables
+        shape, is_new = jax.tree.leaves(draws)[0].shape[:2], fitted is not self
+        if is_new:
+            known = fitted.observed if isinstance(fitted, GenerativeTarget) else ()
+            given, wanted = reusable(draws, variables, joint.deterministic, known)
+            self._check_indices()
+        else:
+            given = {name: draws[name] for name in dict(variables.latent)}
+            wanted = [*dict(variables.observed), *variables.imputed]
+        if not (wanted or whole):
+            raise ValueError(
+                "The model has no observed variable to draw. Pass a function f(key, params)."
+            )
+        # With new inputs, a model that leaves out some data is asking for just those.
+        keeps_data = is_new and bool(variables.given_none)
+        return joint.simulate(rng, given, shape, self._names() if whole else wanted, keeps_data)
+
+    def prior(self, rng: np.random.Generator, count: int) -> Values:
+        joint = self.log_density
+        if ignored := joint.variables.unsimulated:
+            warnings.warn(
+                f"Draws from the prior ignore {listing(ignored)}, which no simulation can follow. "
+                "To include that, sample the model without its data.",
+                skip_file_prefixes=(_PACKAGE,),
+            )
+        with working_precision(joint.dtype):
+            return joint.simulate(rng, {}, (1, count), self._names(), keeps_data=False)
+
+    def marginal(self) -> Target:
+        if self.flaw:
+            return self
+        with working_precision(self.log_density.dtype):
+            joint, start = summed_out(self.log_density, self.start, self.constraints)
+        if joint is self.log_density:
+            return self
+        constraints = {name: self.constraints[name] for name in start}
+        return self.replace(log_density=joint, start=start, constraints=constraints)
+
+    def _names(self) -> list[str]:
+        joint, variables = self.log_density, self.log_density.variables
+        return [
+            *dict(variables.latent) | dict.fromkeys(joint.deterministic) | dict(variables.observed)
+        ]
+
+    def _check_indices(self) -> None:
+        """New inputs may hold the code of a group that the model does not have."""
+
+        def everything(_: None, position: PyTree) -> PyTree:
+            params = self.constrain(position)
+            return self.log_density.terms(params), self.log_density.values(params)
+
+        position = super().unconstrain(self.start)
+        rows = trial_positions(self, position)
+        check_new_indices(Program.of(everything, None, position), self, rows)
+
+    def _check_data(self) -> None:
+        """A model without its data is fine for predictions, so only its use for sampling warns."""
+        if self.flaw:
+            raise ValueError(self.flaw)
+        if given_none := self.log_density.variables.given_none:
+            warnings.warn(
+                f"obs is None for {listing(list(map(repr, given_none)))}, so it is sampled as a "
+                "parameter and no data inform it. Pass the data to from_numpyro, unless you mean "
+                "to sample the prior.",
+                skip_file_prefixes=(_PACKAGE,),
+            )
 
     def blame(self, position: PyTree) -> str:
         """What makes the density or its gradient not finite, to append to a message."""
@@ -103,6 +161,7 @@ class ImportedTarget(Target):
 
     def unconstrain(self, params: PyTree) -> PyTree:
         """The position of some variables, named as in the model. The rest are as in `init`."""
+        self._check_data()
         given, batch = self._checked(params)
         params = {
             name: given[name] if name in given else _repeated(start, batch)

@@ -50,12 +50,12 @@ class Arguments:
         """The positional and the keyword arguments for one call."""
         return _copied(self._arguments, self._indexable)
 
-    def numbers(self, names: list[str]) -> dict[str, np.ndarray]:
-        """The real numbers among the arguments, given the names of the positional ones."""
+    def arrays(self, names: list[str]) -> dict[str, np.ndarray]:
+        """The numbers, dates and labels among the arguments, given the positional ones' names."""
         args, kwargs = self._arguments
         names = names + [f"args[{index}]" for index in range(len(names), len(args))]
         named = dict(zip(names, args, strict=False)) | kwargs
-        return dict(entry for name, value in named.items() for entry in _numbers(name, value))
+        return dict(entry for name, value in named.items() for entry in _arrays(name, value))
 
 
 def _copied(value: Any, indexable: bool) -> Any:
@@ -79,13 +79,14 @@ def _copied(value: Any, indexable: bool) -> Any:
     return value
 
 
-def _numbers(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
+def _arrays(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping) or hasattr(value, "columns"):
         for key in getattr(value, "columns", value):
-            yield from _numbers(f"{name}.{key}", value[key])
-    elif isinstance(value, float | list | tuple) or hasattr(value, "__array__"):
+            yield from _arrays(f"{name}.{key}", value[key])
+    elif isinstance(value, int | float | list | tuple) or hasattr(value, "__array__"):
         with contextlib.suppress(ValueError, TypeError):  # a ragged list
-            if (array := np.asarray(value)).dtype.kind == "f":
+            array = np.asarray(value)
+            if array.dtype != object or all(isinstance(item, str) for item in array.flat):
                 yield name, array

@@ -4,23 +4,28 @@ import functools
 import inspect
 import itertools
 import json
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpyro import handlers
 from numpyro.distributions import biject_to
+from numpyro.distributions import constraints as supports
 
 from mcmcjax import constraints
-from mcmcjax.api.describe import listing
-from mcmcjax.core.arrays import Array
+from mcmcjax.api.each_draw import each_draw, random_words
+from mcmcjax.api.generative import Data, Values
+from mcmcjax.core.arrays import Array, is_traced
 from mcmcjax.core.data import as_array
 from mcmcjax.interop.evaluation import compiled
-from mcmcjax.interop.imported import ImportedTarget, Joint, Values, unconstrained_name
+from mcmcjax.interop.imported import ImportedTarget
+from mcmcjax.interop.joint import Joint, unconstrained_name
 from mcmcjax.interop.numpyro_arguments import Arguments
-from mcmcjax.interop.numpyro_sites import Site, Sites, is_latent, is_observed, naming, survey
+from mcmcjax.interop.numpyro_observations import mask_of
+from mcmcjax.interop.numpyro_simulation import simulated
+from mcmcjax.interop.numpyro_sites import STEP, Site, is_datum, is_latent, naming, survey
 from mcmcjax.interop.start import with_possible_start
 from mcmcjax.tracing.advice import explaining
 
@@ -50,13 +55,53 @@ class NumPyroJoint(Joint):
             if twin := _observed_twin(site, trace):
                 # `obs_mask` leaves an unused, flat entry for each value that was observed. Giving
                 # those the observation's own distribution makes them proper, with integral one.
-                terms[name] = jnp.sum(terms[name]) + jnp.sum(twin["fn"].log_prob(site["value"]))
+                terms[name] = _plus(terms[name], twin["fn"].log_prob(site["value"]))
         return terms
 
     def data(self, params: Values) -> Values:
         observed = {site["name"]: site["value"] for site in _observed(self._trace(params))}
-        given = self.arguments.numbers(_parameter_names(self.model))
+        arrays = self.arguments.arrays(_parameter_names(self.model))
+        given = {name: array for name, array in arrays.items() if array.dtype.kind == "f"}
         return {name: as_array(value) for name, value in (given | observed).items()}
+
+    def named_data(self, params: Values) -> Data:
+        found: list[Any] = []
+
+        def observations(params: Values) -> tuple[Values, Values]:
+            sites = list(_observed(self._trace(params)))
+            values = {site["name"]: as_array(site["value"]) for site in sites}
+            masks = {site["name"]: mask for site in sites if (mask := mask_of(site)) is not None}
+            found[:] = values, masks
+            return values, masks
+
+        # Most data reach their sites as they were given, and then nothing needs compiling.
+        jax.eval_shape(observations, params)
+        values, masks = compiled(observations, params)(params) if is_traced(found) else found
+        observed = {name: np.array(values[name]) for name, _ in self.variables.observed}
+        constant = {
+            name: array.copy()
+            for name, array in self.arguments.arrays(_parameter_names(self.model)).items()
+            if not any(_are_equal(array, value) for value in observed.values())
+        }
+        return Data(observed, constant, jax.tree.map(np.array, masks))
+
+    def simulate(
+        self,
+        rng: np.random.Generator,
+        given: Values,
+        shape: tuple[int, ...],
+        names: list[str],
+        keeps_data: bool,
+    ) -> Values:
+        def at(_: None, row: tuple[Array, Values]) -> list[Any]:
+            model = functools.partial(_call, self.model, self.arguments)
+            trace = simulated(model, *row, dict(self.variables.latent), keeps_data)
+            return [_as_arrays(trace[name]) for name in names]
+
+        rows = random_words(rng, shape), given
+        with explaining("The model"):
+            results = each_draw(at, None, rows)
+        return dict(zip(names, results, strict=True))
 
     def values(self, params: Values) -> Values:
         return {
@@ -100,20 +145,12 @@ def import_model(
     if not callable(model):
         raise TypeError(f"A NumPyro model is a function, got a {type(model).__name__}.")
     with explaining("The model"):
-        target, sites = _first_that_traces(model, args, kwargs)
-    if sites.given_none:
-        warnings.warn(
-            f"obs is None for {listing(list(map(repr, sites.given_none)))}, so it is sampled as a "
-            "parameter and no data inform it. Pass the data to from_numpyro, unless you mean to "
-            "sample the prior.",
-            stacklevel=3,
-        )
-    return target
+        return _first_that_traces(model, args, kwargs)
 
 
 def _first_that_traces(
     model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[ImportedTarget, Sites]:
+) -> ImportedTarget:
     """Prefer float64 and plain arrays, but a model may have been written for neither."""
     errors = {}
     for x64, indexable in itertools.product((True, False), (False, True)):
@@ -125,7 +162,7 @@ def _first_that_traces(
     raise errors[True, True]
 
 
-def _imported(model: Callable[..., Any], arguments: Arguments) -> tuple[ImportedTarget, Sites]:
+def _imported(model: Callable[..., Any], arguments: Arguments) -> ImportedTarget:
     sites = survey(functools.partial(_call, model, arguments))
     if not sites.latent:
         raise ValueError("The model has no latent site: every numpyro.sample in it is observed.")
@@ -134,7 +171,9 @@ def _imported(model: Callable[..., Any], arguments: Arguments) -> tuple[Imported
         unconstrained_name(name) if name in transformed else name: site
         for name, site in sites.latent.items()
     }
-    joint = NumPyroJoint(tuple(transformed.items()), sites.deterministic, model, arguments)
+    joint = NumPyroJoint(
+        tuple(transformed.items()), sites.deterministic, sites.variables, model, arguments
+    )
     target = ImportedTarget(
         joint,
         None,
@@ -142,7 +181,7 @@ def _imported(model: Callable[..., Any], arguments: Arguments) -> tuple[Imported
         start={name: site.start for name, site in parameters.items()},
         axes_json=json.dumps({"dims": sites.dims, "coords": {}}),
     )
-    return with_possible_start(target, _prior_draws(joint)), sites
+    return with_possible_start(target, _prior_draws(joint))
 
 
 def _prior_draws(joint: NumPyroJoint) -> Iterator[Values]:
@@ -166,7 +205,7 @@ def _value(given: Values, site: Site) -> Array | None:
     if unconstrained_name(name) not in given:
         raise ValueError(f"The latent site {name!r} has no value among {list(given)}.")
     u = jnp.asarray(given[unconstrained_name(name)])
-    step = site["infer"].get("_scan_current_index")
+    step = site["infer"].get(STEP)
     return jnp.asarray(biject_to(site["fn"].support)(u if step is None else u[step]))
 
 
@@ -177,6 +216,8 @@ def _draw(median_of: int, site: Site) -> Array | None:
     shape = (median_of, *site["kwargs"]["sample_shape"])
     if distribution.support.is_discrete:
         return jnp.sort(distribution.sample(key, shape), axis=0)[median_of // 2].astype(int)
+    if distribution.support is supports.sphere:
+        return distribution.sample(key, shape)[0]
     transform = biject_to(distribution.support)
     try:
         u = transform.inv(distribution.sample(key, shape))
@@ -198,9 +239,16 @@ def _as_arrays(site: Site) -> Any:
 
 
 def _observed(trace: dict[str, Site]) -> Iterator[Site]:
-    for site in trace.values():
-        if is_observed(site) and not site["infer"].get("is_auxiliary"):
-            yield site
+    return filter(is_datum, trace.values())
+
+
+def _plus(term: Array, other: Array) -> Array:
+    """Entry by entry if it can be, which keeps it plain what each entry depends on."""
+    return term + other if jnp.shape(term) == jnp.shape(other) else term.sum() + other.sum()
+
+
+def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
+    return first.dtype.kind in "biuf" and np.array_equal(first, second, equal_nan=True)
 
 
 def _parameter_names(model: Callable[..., Any]) -> list[str]:

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 import numpyro
+from numpyro import distributions
 
+from mcmcjax.core.arrays import namespace
 from mcmcjax.core.data import as_array
 from mcmcjax.interop.broadcasting import refuse_outer_product
 
@@ -29,6 +31,24 @@ def check_observed(site: dict[str, Any]) -> None:
         ) from None
     plates = [plate.dim - distribution.event_dim for plate in site["cond_indep_stack"]]
     refuse_outer_product(name, observed, scored, plates)
+
+
+def mask_of(site: dict[str, Any]) -> Any:
+    """Which entries of an observed site's log density count, or None if it has no mask."""
+    distribution, mask = site["fn"], None
+    wrappers = distributions.MaskedDistribution | distributions.ExpandedDistribution
+    while isinstance(distribution, wrappers):
+        if isinstance(distribution, distributions.MaskedDistribution):
+            mask = distribution._mask if mask is None else mask & distribution._mask
+        distribution = distribution.base_dist
+    return None if mask is None else namespace(mask).broadcast_to(mask, batch_shape(site))
+
+
+def batch_shape(site: dict[str, Any]) -> tuple[int, ...]:
+    """The shape of an observed site's log density, where its data may outnumber its plates."""
+    distribution, shape = site["fn"], as_array(site["value"]).shape
+    own = shape[: max(len(shape) - distribution.event_dim, 0)]
+    return np.broadcast_shapes(own, distribution.batch_shape)
 
 
 def was_given_none() -> bool:

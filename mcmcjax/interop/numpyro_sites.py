@@ -20,17 +20,21 @@ from numpyro.primitives import Messenger
 from mcmcjax import constraints
 from mcmcjax.constraints import Constraint
 from mcmcjax.core.arrays import Array, is_traced
+from mcmcjax.core.data import as_array
 from mcmcjax.interop.bounds import integer_between, real_between
 from mcmcjax.interop.evaluation import compiled
+from mcmcjax.interop.joint import Variables
 from mcmcjax.interop.numpyro_observations import check_observed, was_given_none
 
 type Site = dict[str, Any]
 
+STEP = "_scan_current_index"  # the key in a site's `infer`, inside `scan`
 _LIBRARIES = ("mcmcjax", "numpyro", "jax", "numpy", "scipy", "pandas", "contextlib")
 _SIDES = {"lower_bound": -np.inf, "upper_bound": np.inf}
 _BETWEEN_BOUNDS = (supports.interval, supports.greater_than, supports.less_than)
 _EQUIVALENTS = {
     type(supports.real): constraints.real,
+    type(supports.sphere): constraints.unit_vector,
     type(supports.simplex): constraints.simplex,
     type(supports.ordered_vector): constraints.ordered,
     type(supports.positive_ordered_vector): constraints.positive_ordered,
@@ -53,7 +57,7 @@ class Sites:
     latent: dict[str, Latent]
     deterministic: tuple[str, ...]
     dims: dict[str, list[str]]
-    given_none: list[str]  # latent only because their `obs` is None
+    variables: Variables
 
 
 def is_latent(site: Site) -> bool:
@@ -62,6 +66,11 @@ def is_latent(site: Site) -> bool:
 
 def is_observed(site: Site) -> bool:
     return site["type"] == "sample" and site["is_observed"]
+
+
+def is_datum(site: Site) -> bool:
+    """Whether a site is observed, and is no `numpyro.factor`."""
+    return is_observed(site) and not site["infer"].get("is_auxiliary")
 
 
 @contextlib.contextmanager
@@ -114,7 +123,28 @@ def survey(run: Callable[[], Any]) -> Sites:
         },
         deterministic=tuple(n for n, site in trace.items() if site["type"] == "deterministic"),
         dims=_dims(trace),
-        given_none=[name for name in trace if name in given_none and is_latent(trace[name])],
+        variables=_variables(trace, given_none),
+    )
+
+
+def _variables(trace: dict[str, Site], given_none: set[str]) -> Variables:
+    latent = {name: site for name, site in trace.items() if is_latent(site)}
+    return Variables(
+        latent=tuple((name, jnp.shape(site["value"])) for name, site in latent.items()),
+        observed=tuple(
+            (name, as_array(site["value"]).shape) for name, site in trace.items() if is_datum(site)
+        ),
+        discrete=tuple(name for name, site in latent.items() if site["fn"].support.is_discrete),
+        enumerated=tuple(name for name, site in latent.items() if site["infer"].get("enumerate")),
+        series=tuple(name for name, site in latent.items() if STEP in site["infer"]),
+        given_none=tuple(name for name in latent if name in given_none),
+        imputed=tuple(name for name in trace if f"{name}_unobserved" in latent),
+        unsimulated=tuple(
+            f"the factor {name!r}"
+            for name, site in trace.items()
+            if is_observed(site) and not is_datum(site)
+        ),
+        has_float64=jax.enable_x64.value,
     )
 
 
@@ -187,7 +217,8 @@ def _any_value(stand_in: Array, site: Site) -> Array | None:
     if support.is_discrete and support.event_dim:
         raise ValueError(
             f"The latent site {name!r} is a vector of counts with a fixed total, which moves of "
-            "one entry cannot change. Write it as a sequence of binomials, or sum it out."
+            "one entry cannot change. Write it as a sequence of binomials, or sum it out. To "
+            "predict it, pass any data of the right shape as its obs."
         )
     if support is supports.complex:
         raise ValueError(f"The latent site {name!r} is complex. Sample its two parts as reals.")
@@ -231,9 +262,13 @@ def _latent(site: Site, lower: Any, upper: Any) -> Latent:
         middle = np.broadcast_to(sum(known) // max(len(known), 1), shape)
         return Latent(shape, integer_between(lower, upper), middle.astype(int))
 
+    if support is supports.circular:
+        return Latent(shape, constraints.circular, np.zeros(shape))
     constraint = _EQUIVALENTS.get(type(support))
     if isinstance(support, _BETWEEN_BOUNDS):
         constraint, origin = real_between(lower, upper), np.zeros(shape)
+    elif support is supports.sphere:
+        origin = np.zeros(shape)
     else:
         with naming(site["name"]), helpful_support_errors(site):
             origin = np.zeros(biject_to(support).inverse_shape(shape))

@@ -4,6 +4,9 @@ import numbers
 from typing import Any
 
 import numpy as np
+import pandas as pd
+
+_TIMES = ("datetime64", "datetime", "date", "timedelta64", "timedelta", "period")
 
 
 def axes_of(model: Any) -> dict[str, Any]:
@@ -18,6 +21,18 @@ def axes_of(model: Any) -> dict[str, Any]:
             if labels is not None
         },
     }
+
+
+def time_types(model: Any) -> dict[str, str]:
+    """The pandas dtype of each coordinate that holds dates, times or durations."""
+    types = {}
+    for dim, labels in model.coords.items():
+        if labels and (kind := pd.api.types.infer_dtype(labels)) in _TIMES:
+            index = pd.DatetimeIndex(labels) if kind == "date" else pd.Index(labels)
+            # Times in several zones have no dtype.
+            if index.dtype != object:
+                types[dim] = str(index.dtype)
+    return types
 
 
 def check_dims(axes: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> None:

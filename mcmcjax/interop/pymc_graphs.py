@@ -17,7 +17,8 @@ from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.type import RandomType
 
-from mcmcjax.interop.imported import Values
+from mcmcjax.api.generative import Values
+from mcmcjax.interop.pymc_checks import check_entry_by_entry
 from mcmcjax.interop.pymc_ops import translated
 from mcmcjax.interop.pymc_tails import stabilise_tails
 
@@ -83,6 +84,8 @@ class JaxFunction:
         }
         graph = FunctionGraph(list(inputs.values()), clone_replace(outputs, inputs), clone=True)
         stabilise_tails(graph)
+        if self._check_bounds and not summed:
+            check_entry_by_entry(graph)
         checks = (
             "check_parameter_to_ninf_switch" if self._check_bounds else "remove_check_parameter"
         )

@@ -12,15 +12,20 @@ import numpy as np
 import pymc as pm
 import pytensor
 from pymc.initial_point import make_initial_point_fn
+from pymc.model.fgraph import clone_model
 from pymc.model.transform.conditioning import remove_value_transforms
 from pymc.model.transform.optimization import freeze_dims_and_data
 
 from mcmcjax import constraints
+from mcmcjax.api.generative import Data, Values
 from mcmcjax.core.arrays import Array
 from mcmcjax.interop.broadcasting import refuse_outer_product
-from mcmcjax.interop.imported import ImportedTarget, Joint, Values, unconstrained_name
-from mcmcjax.interop.pymc_axes import axes_of, check_dims
+from mcmcjax.interop.evaluation import compiled
+from mcmcjax.interop.imported import ImportedTarget
+from mcmcjax.interop.joint import Joint, Variables, unconstrained_name
+from mcmcjax.interop.pymc_axes import axes_of, check_dims, time_types
 from mcmcjax.interop.pymc_graphs import JaxFunction
+from mcmcjax.interop.pymc_simulation import Simulator, constant_data, stale_data, unsimulated
 from mcmcjax.interop.pymc_supports import constraint_of
 from mcmcjax.interop.pymc_tails import without_false_poles
 from mcmcjax.interop.start import inside, with_possible_start
@@ -34,6 +39,7 @@ class Functions:
 
     def __init__(self, model: Any, transformed: list[str]) -> None:
         self._model, self._transformed = model, [model[name] for name in transformed]
+        self.simulator = Simulator(model)
         self.parameters = {
             unconstrained_name(name) if name in transformed else name: value
             for name, value in _inputs(model).items()
@@ -52,6 +58,13 @@ class Functions:
         named = {data.name: data for data in self._model.data_vars} | observed
         graphs = self._model.replace_rvs_by_values(list(named.values()))
         return JaxFunction(self.parameters, dict(zip(named, graphs, strict=True)))
+
+    def named_data(self, params: Values) -> Data:
+        observed, constant = constant_data(self._model)
+        if any(value is None for value in observed.values()):
+            computed = compiled(self.data, params)(params)
+            observed = {name: computed[name] for name in observed}
+        return Data(observed, constant, {})
 
     @functools.cached_property
     def values(self) -> JaxFunction:
@@ -101,15 +114,30 @@ class PyMCJoint(Joint):
     def log_likelihood(self, values: Values) -> Values:
         return self.functions.log_likelihood(values)
 
+    def named_data(self, params: Values) -> Data:
+        return self.functions.named_data(params)
+
+    def simulate(
+        self,
+        rng: np.random.Generator,
+        given: Values,
+        shape: tuple[int, ...],
+        names: list[str],
+        keeps_data: bool,
+    ) -> Values:
+        return self.functions.simulator(rng, given, shape, names)
+
 
 def import_model(model: Any) -> ImportedTarget:
     if not isinstance(model := pm.modelcontext(model), pm.Model):
         raise TypeError(f"from_pymc takes a pm.Model, got a {type(model).__name__}.")
     if not model.free_RVs:
         raise ValueError("The model has no latent variable: every distribution in it is observed.")
-    axes, check_bounds = axes_of(model), model.check_bounds
+    axes, times, check_bounds = axes_of(model), time_types(model), model.check_bounds
+    model, flaw = _with_fitting_data(model)
     # JAX needs to know every shape, and the copy is safe from later calls of `pm.set_data`.
     model = _copied(model, freeze_dims_and_data)
+    ignored = unsimulated(model)
     found = {rv.name: constraint_of(rv, model.rvs_to_transforms[rv]) for rv in model.free_RVs}
     model = _without_transforms(model, [rv for rv in model.free_RVs if found[rv.name]])
     model.check_bounds = check_bounds
@@ -121,14 +149,45 @@ def import_model(model: Any) -> ImportedTarget:
     with jax.enable_x64(True):
         jax.eval_shape(functions.terms.total, start)  # fails now if JAX cannot run the model
         shapes = _shapes(model, functions, start)
-        check_dims(axes, shapes)
+        check_dims(axes, {} if flaw else shapes)
         joint = PyMCJoint(
             tuple((name, shapes[name]) for name in transformed),
             tuple(variable.name for variable in model.deterministics),
+            _variables(model, shapes, ignored),
             functions,
         )
-        target = ImportedTarget(joint, None, chosen, start=start, axes_json=json.dumps(axes))
-        return with_possible_start(target, _prior_draws(model, functions))
+        target = ImportedTarget(
+            joint, None, chosen, start, json.dumps(axes), json.dumps(times), flaw
+        )
+        return target if flaw else with_possible_start(target, _prior_draws(model, functions))
+
+
+def _with_fitting_data(model: Any) -> tuple[Any, str]:
+    """After `pm.set_data` of the inputs alone, a copy that can predict, and why it cannot fit.
+
+    Its observed values stand in for ones of the right shape, and are never scored.
+    """
+    if not (stale := stale_data(model)):
+        return model, ""
+    model = _copied(model, clone_model)
+    for name, (data, shape) in stale.items():
+        model.rvs_to_values[model[name]] = pytensor.tensor.as_tensor(np.resize(data, shape))
+    (name, (data, shape)), *_ = stale.items()
+    return model, (
+        f"The data of {name!r} have shape {data.shape}, but its distribution has {shape}. Such a "
+        "model can only be the target= of fit.predict. To sample it, set data of the right shape."
+    )
+
+
+def _variables(model: Any, shapes: Values, ignored: tuple[str, ...]) -> Variables:
+    latent = [rv.name for rv in model.free_RVs]
+    return Variables(
+        latent=tuple((name, shapes[name]) for name in latent),
+        observed=tuple((rv.name, shapes[rv.name]) for rv in model.observed_RVs),
+        discrete=tuple(rv.name for rv in model.free_RVs if np.dtype(rv.dtype).kind in "biu"),
+        imputed=tuple(v.name for v in model.deterministics if f"{v.name}_unobserved" in latent),
+        unsimulated=ignored,
+    )
 
 
 def _terms(model: Any) -> dict[str, Any]:

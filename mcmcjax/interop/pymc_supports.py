@@ -19,7 +19,7 @@ _EQUIVALENTS = {
     transforms.LogOddsTransform: constraints.unit_interval,
     transforms.SimplexTransform: constraints.simplex,
     # PyMC leaves an angle periodic on the whole line, where its density has no finite integral.
-    transforms.CircularTransform: constraints.interval(-np.pi, np.pi),
+    transforms.CircularTransform: constraints.circular,
 }
 # From a distribution's parameters to its lowest and highest value.
 _INTEGER_RANGES: dict[Any, Any] = {

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 import jax
 import numpy as np
 
+from mcmcjax.api.generative import Values
 from mcmcjax.core.arrays import is_continuous
 from mcmcjax.interop.evaluation import compiled
-from mcmcjax.interop.imported import ImportedTarget, Values
+from mcmcjax.interop.imported import ImportedTarget
 
 _MOST_CANDIDATES = 500
 

@@ -1,16 +1,18 @@
 """Pictures of a fit that ArviZ does not have."""
 
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from mcmcjax.api.fit import Fit
-from mcmcjax.core.layout import Layout
+from mcmcjax.api.summary import Summary
 from mcmcjax.plot.canvas import Path, new_grid, save
 
 _MOST_QUANTITIES = 6
 _MOST_POINTS = 400  # along the axis of draws
+_LABEL_WIDTH, _LABEL_LINES = 20, 4
 _PHASE_COLOURS = {"burn_in": "C1", "tune": "C0", "settle": "C2"}
 
 
@@ -18,21 +20,21 @@ def overview(fit: Fit, names: Sequence[str] | str | None = None, path: Path | No
     """For each quantity: its density, its quantiles over all chains, and each chain's mean.
 
     It draws no line for each chain, so thousands are as readable as four. `names` are rows of the
-    summary, or whole parameters; None takes the six with the worst R-hat. Returns the axes.
+    summary, or whole parameters; None takes the six furthest from converging. Returns the axes.
     """
     if fit.draws is None or not fit.stats["acceptance_rate"].size:
         raise ValueError("The overview needs draws, and this fit holds none.")
-    summary = fit.summary()
-    columns = Layout.of(fit.draws, batch_axes=2).ravel(fit.draws)
-    chosen = _chosen(summary, [names] if isinstance(names, str) else names)
-    axes = new_grid(len(chosen), 3, height=1.7)
-    for (density, course, means), index in zip(axes, chosen, strict=True):
+    summary = _chosen(fit, names)
+    columns = fit._columns(summary.names)
+    axes = new_grid(len(summary.names), 3, height=1.7)
+    for index, (density, course, means) in enumerate(axes):
         draws = np.asarray(columns[..., index], float)
         _density(density, draws, summary.names[index])
         _course(course, draws)
         _means(means, draws, summary["rhat"][index], summary["ess_bulk"][index])
-    axes[0, 1].set_title("5, 25, 50, 75, 95% of chains, and the first", fontsize="medium")
-    axes[0, 2].set_title("chain means, and where 95% should be", fontsize="medium")
+        _thin_out_ticks(density, course, means)
+    axes[0, 1].set_title("5, 25, 50, 75, 95% of chains,\nand the first", fontsize="medium")
+    axes[0, 2].set_title("chain means,\nand where 95% should be", fontsize="medium")
     axes[-1, 1].set_xlabel("draw")
     axes[-1, 2].set_xlabel("chain")
     return save(axes, path)
@@ -59,6 +61,7 @@ def warm_up(fit: Fit, path: Path | None = None) -> Any:
                 values[shown], starts, ends[shown], colour, lw=2.5, label=phase.replace("_", "-")
             )
         ax.set(xlabel="transition", ylabel=label)
+        ax.locator_params(axis="x", nbins=5)
         if label == "acceptance":
             ax.set_ylim(0, 1)
         elif np.nanmax(values) > 30 * np.nanmin(values):
@@ -67,19 +70,31 @@ def warm_up(fit: Fit, path: Path | None = None) -> Any:
     return save(axes, path)
 
 
-def _chosen(summary: Any, names: Sequence[str] | None) -> list[int]:
+def _chosen(fit: Fit, names: Sequence[str] | str | None) -> Summary:
     if names is None:
-        worst = np.argsort(-np.nan_to_num(summary["rhat"], nan=1.0), kind="stable")
-        return sorted(worst[:_MOST_QUANTITIES])
-    chosen = []
-    for name in names:
-        rows = [i for i, row in enumerate(summary.names) if name in (row, row.rsplit("[", 1)[0])]
-        if not rows:
-            raise ValueError(f"{name!r} is not in the summary, which starts {summary.names[:5]}.")
-        chosen += rows
-    if not 0 < len(chosen) <= 40:
-        raise ValueError(f"The overview shows 1 to 40 quantities, but names gives {len(chosen)}.")
-    return chosen
+        summary = fit.summary()
+        worst = np.argsort(-summary.badness(), kind="stable")[:_MOST_QUANTITIES]
+        names = [summary.names[row] for row in sorted(worst)]
+    summary = fit.summary(names)
+    if len(summary.names) > 40:
+        raise ValueError(
+            f"The overview shows 1 to 40 quantities, but names gives {len(summary.names)}."
+        )
+    return summary
+
+
+def _wrapped(name: str) -> str:
+    """A long name on a few lines. The middle of a very long one is left out."""
+    most = _LABEL_WIDTH * _LABEL_LINES // 2 - 1
+    name = name if len(name) <= 2 * most else f"{name[:most]}…{name[-most:]}"
+    return "\n".join(textwrap.wrap(name, _LABEL_WIDTH, break_on_hyphens=False))
+
+
+def _thin_out_ticks(*axes: Any) -> None:
+    """Few and short numbers fit side by side, whatever the scale."""
+    for ax in axes:
+        ax.locator_params(axis="x", nbins=4)
+        ax.ticklabel_format(scilimits=(-3, 4))
 
 
 def _density(ax: Any, draws: np.ndarray, name: str) -> None:
@@ -88,7 +103,9 @@ def _density(ax: Any, draws: np.ndarray, name: str) -> None:
     is_discrete = high - low < 60 and (finite == finite.round()).all()
     bins = np.arange(np.floor(low) - 0.5, high + 1) if is_discrete else 60
     ax.hist(finite, bins, range=(low, high), color="C0")
-    ax.set_ylabel(name, rotation=0, ha="right", parse_math=False, usetex=False)
+    ax.set_ylabel(
+        _wrapped(name), rotation=0, ha="right", va="center", parse_math=False, usetex=False
+    )
     ax.set_yticks([])
 
 

@@ -114,6 +114,27 @@ class Store:
             disk.write(self._root, [(IDENTITY, content)])
             disk.sync_directories(self._root.resolve().parents)
 
+    def save(self, identity: dict[str, Any], checkpoint: Checkpoint, finished: bool) -> None:
+        """Write a whole store where there is nothing yet. A failure leaves the path free again."""
+
+        def refuse_a_run() -> None:
+            if self.identity() is not None:
+                raise StoreError(f"{self} already holds a run. Choose another path.")
+
+        # Locking can add a file, which a path that is refused must not get.
+        refuse_a_run()
+        with self.locked():
+            refuse_a_run()
+            try:
+                self.create(identity)
+                self.write(checkpoint, finished)
+            except BaseException:
+                for name in *arrays.GROUPS, _CHECKPOINTS:
+                    shutil.rmtree(self._root / name, ignore_errors=True)
+                for name in arrays.METADATA, IDENTITY:
+                    (self._root / name).unlink(missing_ok=True)
+                raise
+
     def write(self, checkpoint: Checkpoint, finished: bool) -> None:
         """Add a checkpoint whose draws either go on from the stored ones or are none."""
         groups, stored = checkpoint.groups, arrays.length(self._index)

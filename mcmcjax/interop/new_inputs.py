@@ -1,0 +1,69 @@
+"""Which of a fit's draws carry over to the same model with new inputs."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from mcmcjax.api.describe import listing
+from mcmcjax.api.generative import Values
+from mcmcjax.interop.joint import Names, Variables
+
+_PACKAGE = str(Path(__file__).parents[1])
+_MISSING = "_unobserved"
+
+
+def reusable(
+    draws: Values, new: Variables, deterministic: Names, had_data: Collection[str]
+) -> tuple[Values, list[str]]:
+    """The draws to hold fixed in the new model, and the names of the variables to predict."""
+    shapes = dict(new.latent)
+    if not isinstance(draws, Mapping):
+        raise ValueError(f"This fit's draws have no names, and the target needs {list(shapes)}.")
+    # Values that were imputed belong to the old rows.
+    stems = [name.removesuffix(_MISSING) for name in draws if name.endswith(_MISSING)]
+    imputed = {name for stem in stems for name in (stem, stem + _MISSING)}
+    draws = {name: value for name, value in draws.items() if name not in imputed}
+    if strangers := [name for name in draws if name not in shapes and name not in deterministic]:
+        raise ValueError(
+            f"The target is another model: it has no {listing(list(map(repr, strangers)))}. "
+            f"Its latent variables are {listing(list(shapes), most=20)}."
+        )
+
+    given = {
+        name: draws[name]
+        for name in shapes
+        if name in draws and _carries_over(name, np.shape(draws[name])[2:], new)
+    }
+    absent = [name for name in shapes if name not in draws and not name.endswith(_MISSING)]
+    responses = {*new.given_none, *had_data, *stems}
+    if unfitted := [name for name in absent if name not in responses]:
+        warnings.warn(
+            f"The fit has no draws of {listing(list(map(repr, unfitted)))}, so those come from the "
+            "model, given the variables that it has.",
+            skip_file_prefixes=(_PACKAGE,),
+        )
+    observed = () if new.given_none else dict(new.observed)
+    return given, [*observed, *new.imputed, *absent]
+
+
+def _carries_over(name: str, fitted: tuple[int, ...], new: Variables) -> bool:
+    shape = dict(new.latent)[name]
+    if name in new.series and fitted[1:] == shape[1:] and fitted[:1] <= shape[:1]:
+        return True
+    # A discrete label for each observation says nothing about new ones, however many they are.
+    is_per_row = shape and any(rows[: len(shape)] == shape for rows in _rows(new))
+    if name in new.discrete and (is_per_row or fitted != shape):
+        return False
+    if fitted != shape:
+        raise ValueError(
+            f"{name!r} has shape {fitted} in the fit, but {shape} in the target. Keep the fitted "
+            "groups and their order, and give new groups a variable of another name."
+        )
+    return True
+
+
+def _rows(variables: Variables) -> list[tuple[int, ...]]:
+    latent = dict(variables.latent)
+    return [*dict(variables.observed).values(), *map(latent.__getitem__, variables.given_none)]
