@@ -26,6 +26,7 @@ from mcmcjax.core.arrays import PyTree
 from mcmcjax.core.kernel import Fault
 from mcmcjax.core.layout import Layout, named_leaves
 from mcmcjax.core.machine import fetch
+from mcmcjax.engine.annealing import Annealing
 from mcmcjax.engine.swaps import Exchange
 lazy from mcmcjax.api.saving import save
 
@@ -71,8 +72,8 @@ class Fit:
     """How many proposals of the sampling phase had each kind of fault."""
     superchains: np.ndarray | None
     """Each chain's superchain, if the run was judged by nested R-hat."""
-    tempering: Exchange | None
-    """The ladder, swap rates, round trips and evidence, if the kernel was `Tempering`."""
+    tempering: Exchange | Annealing | None
+    """The ladder, swap rates, round trips and evidence of `Tempering`, or the course of `smc`."""
     seed: Any
     tuning: Tuning
     cost: Cost
@@ -149,7 +150,7 @@ class Fit:
 
     @property
     def log_evidence(self) -> float | None:
-        """The log of the density's integral, from `Tempering` with a normalised reference."""
+        """The log of the density's integral, from `smc` or `Tempering` with a normalised reference."""
         return self.tempering.log_evidence if self.tempering else None
 
     @property

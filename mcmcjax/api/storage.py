@@ -21,13 +21,14 @@ from mcmcjax.core.layout import Layout, named_leaves
 from mcmcjax.core.machine import as_on_the_first_process
 from mcmcjax.core.noise import seed_of
 from mcmcjax.core.version import VERSION
+from mcmcjax.engine.annealing import Annealing
 from mcmcjax.engine.swaps import Exchange
 from mcmcjax.store import IDENTITY, Checkpoint, Codec, Store, StoreError
 lazy from mcmcjax.api.saving import reopened
 
 CHECKPOINT_SECONDS = 1.0
 MOST_SHARE_OF_TIME = 0.05  # for writing checkpoints
-CODEC = Codec(Call, Cost, Exchange, KernelPart, Tuning, *RECORDS)
+CODEC = Codec(Annealing, Call, Cost, Exchange, KernelPart, Tuning, *RECORDS)
 # The fields of a fit that are stored. With "form", "length" and "table", they are the format.
 _REPORTED = (
     "problems",
