@@ -85,6 +85,10 @@ class EllipticalKernel(EuclideanKernel):
                 raise ValueError(f"mean must be finite, got {mean}.")
             self._set("mean", mean)
 
+    def memory(self, dimension: int) -> float:
+        # Until a learned reference fits, the moves are those of a random walk.
+        return min(2.0 * dimension, 20.0 if self.degrees_of_freedom is None else 150.0)
+
     def completed(self, dimension: int) -> Self:
         mean = np.zeros(dimension) if self.mean is None else self.mean
         if np.size(mean) != dimension and np.ndim(mean):

@@ -40,10 +40,7 @@ class EllipticalSlice(EllipticalKernel):
     step_size_bounds: ClassVar[tuple[float, float]] = 0.0, 2 * math.pi
 
     def optimum(self, dimension: int) -> tuple[float, float]:
-        return 2 * math.pi, 0.4
-
-    def memory(self, dimension: int) -> float:
-        return min(1.0 + dimension, 20.0)
+        return 2 * math.pi, 0.2
 
     def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, SliceInfo]:
         dtype, (ellipse, depth) = state.x.dtype, self.ellipse(noise, state.x)
