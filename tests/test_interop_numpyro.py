@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from conftest import assert_mean, assert_normal, counting_compilations
 from interop_checks import assert_integral, blame_at, log_density_at
-from scipy import stats
+from scipy import special, stats
 
 import mcmcjax as mj
 
@@ -134,6 +134,15 @@ def spherical(_):
 @pytest.mark.parametrize("model", [bounded, shaped, exotic, looped, masked, spherical])
 def test_the_density_is_normalised(model):
     assert_integral(mj.from_numpyro(model, Y))
+
+
+def test_a_peak_at_the_ends_of_the_circle_is_one_mode():
+    fit = mj.sample(mj.from_numpyro(lambda: sample("angle", dist.VonMises(np.pi, 20))), seed=9)
+    angle = fit.draws["angle"]
+    assert_mean(np.stack([angle > 0, np.cos(angle)], -1), [0.5, -special.i1(20) / special.i0(20)])
+    assert fit.summary().row("angle")["sd"] < 0.3 and not any(
+        "jumps" in e for e in fit.tuning.events
+    )
 
 
 def test_bounds_from_the_data_become_constraints():

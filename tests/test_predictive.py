@@ -141,6 +141,7 @@ def test_loo_counts_only_what_was_observed():
     fit = mj.sample(mj.from_numpyro(levels, GROUP, np.where(SEEN, Y, np.nan), SEEN), seed=0)
     tree = fit.to_arviz(posterior_predictive=fit.predict(), coords={"row": list("abcdef")})
     assert_loo(tree, GROUP[SEEN], Y[SEEN])
+    assert list(tree["posterior_predictive"]) == ["y_observed"]
     labels = tree["posterior_predictive"]["y_observed"]["y_observed_entry"]
     assert labels.to_numpy().tolist() == list("abdf")
     new = fit.predict(target=mj.from_numpyro(levels, 1 - GROUP), seed=0)
@@ -163,6 +164,28 @@ def test_a_series_goes_on_from_its_fitted_steps():
     ahead = fit.predict(target=mj.from_numpyro(walk, 9), seed=1)["y"]
     assert_normal(ahead[..., :6] - level)
     assert_normal(ahead[..., 6:] - level[..., -1:], sd=np.sqrt([2, 3, 4]))
+
+
+@slow
+def test_vectors_of_counts_with_arguments_of_every_kind():
+    def model(table, total, counts=None):
+        shares = sample("shares", dist.Dirichlet(np.ones(3)))
+        with plate("day", len(table)):
+            sample("counts", dist.Multinomial(total, shares), obs=counts)
+        if counts is not None:
+            numpyro.deterministic("excess", counts - total * shares)
+
+    table = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=2), "town": ["Ely", "Ayr"]})
+    wrapped = numpyro.handlers.scale(model, 1.0)
+    fit = mj.sample(mj.from_numpyro(wrapped, table, 5, np.array([[1, 4, 0], [2, 2, 1]])), seed=0)
+    tree = fit.to_arviz()
+    assert set(tree["constant_data"]) == {"table.day", "table.town", "total"}
+    assert tree["constant_data"]["table.day"].dtype.kind == "M"
+    assert tree["log_likelihood"]["counts"].dims == ("chain", "draw", "day")
+    new = mj.from_numpyro(model, table[:1], 8)
+    assert_mean(fit.predict(target=new, seed=0)["counts"], 8 * np.array([4, 7, 2]) / 13)
+    with pytest.raises(ValueError, match="fixed total"):
+        mj.sample(new)
 
 
 @slow

@@ -40,7 +40,7 @@ def data_tree(
     if isinstance(target, GenerativeTarget):
         data = target.named_data()
         own |= {"observed_data": data.observed, "constant_data": data.constant}
-        given = _with_prior_apart(given, target.observed)
+        given = _without_imputed(_with_prior_apart(given, target.observed), target.observed)
         if likelihood is None:
             likelihood = _default_likelihood(target, draws, data)
     groups = {name: group for name, group in (own | given).items() if group}
@@ -102,6 +102,14 @@ def _with_prior_apart(groups: Groups, observed: tuple[str, ...]) -> Groups:
         "prior": {name: value for name, value in drawn.items() if name not in observed},
         "prior_predictive": {name: value for name, value in drawn.items() if name in observed},
     }
+
+
+def _without_imputed(groups: Groups, observed: tuple[str, ...]) -> Groups:
+    """ArviZ's plots look up the data of each prediction, and of `y` there is only `y_observed`."""
+    drawn = groups.get("posterior_predictive", {})
+    wholes = [name.removesuffix("_observed") for name in drawn if name in observed]
+    kept = {name: value for name, value in drawn.items() if name in observed or name not in wholes}
+    return groups | {"posterior_predictive": kept}
 
 
 def _check_draws(groups: Groups, shape: tuple[int, ...]) -> None:

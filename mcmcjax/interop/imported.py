@@ -83,7 +83,7 @@ class ImportedTarget(GenerativeTarget):
         joint, variables = self.log_density, self.log_density.variables
         shape, is_new = jax.tree.leaves(draws)[0].shape[:2], fitted is not self
         if is_new:
-            known = fitted.observed if isinstance(fitted, GenerativeTarget) else ()
+            known = fitted.log_density.variables if isinstance(fitted, ImportedTarget) else None
             given, wanted = reusable(draws, variables, joint.deterministic, known)
             self._check_indices()
         else:

@@ -1,7 +1,7 @@
 """Which of a fit's draws carry over to the same model with new inputs."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +15,12 @@ _MISSING = "_unobserved"
 
 
 def reusable(
-    draws: Values, new: Variables, deterministic: Names, had_data: Collection[str]
+    draws: Values, new: Variables, deterministic: Names, fitted: Variables | None
 ) -> tuple[Values, list[str]]:
-    """The draws to hold fixed in the new model, and the names of the variables to predict."""
+    """The draws to hold fixed in the new model, and the names of the variables to predict.
+
+    A fit that was loaded without its model has no `fitted` variables.
+    """
     shapes = dict(new.latent)
     if not isinstance(draws, Mapping):
         raise ValueError(f"This fit's draws have no names, and the target needs {list(shapes)}.")
@@ -25,7 +28,8 @@ def reusable(
     stems = [name.removesuffix(_MISSING) for name in draws if name.endswith(_MISSING)]
     imputed = {name for stem in stems for name in (stem, stem + _MISSING)}
     draws = {name: value for name, value in draws.items() if name not in imputed}
-    if strangers := [name for name in draws if name not in shapes and name not in deterministic]:
+    needed = [name for name in draws if fitted is None or name in dict(fitted.latent)]
+    if strangers := [name for name in needed if name not in shapes and name not in deterministic]:
         raise ValueError(
             f"The target is another model: it has no {listing(list(map(repr, strangers)))}. "
             f"Its latent variables are {listing(list(shapes), most=20)}."
@@ -37,7 +41,7 @@ def reusable(
         if name in draws and _carries_over(name, np.shape(draws[name])[2:], new)
     }
     absent = [name for name in shapes if name not in draws and not name.endswith(_MISSING)]
-    responses = {*new.given_none, *had_data, *stems}
+    responses = {*new.given_none, *dict(fitted.observed if fitted else ()), *stems}
     if unfitted := [name for name in absent if name not in responses]:
         warnings.warn(
             f"The fit has no draws of {listing(list(map(repr, unfitted)))}, so those come from the "

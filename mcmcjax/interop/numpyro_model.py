@@ -13,6 +13,7 @@ import numpy as np
 from numpyro import handlers
 from numpyro.distributions import biject_to
 from numpyro.distributions import constraints as supports
+from numpyro.primitives import Messenger
 
 from mcmcjax import constraints
 from mcmcjax.api.each_draw import each_draw, random_words
@@ -180,8 +181,9 @@ def _imported(model: Callable[..., Any], arguments: Arguments) -> ImportedTarget
         {name: site.constraint or constraints.real for name, site in parameters.items()},
         start={name: site.start for name, site in parameters.items()},
         axes_json=json.dumps({"dims": sites.dims, "coords": {}}),
+        flaw=sites.flaw,
     )
-    return with_possible_start(target, _prior_draws(joint))
+    return target if sites.flaw else with_possible_start(target, _prior_draws(joint))
 
 
 def _prior_draws(joint: NumPyroJoint) -> Iterator[Values]:
@@ -252,6 +254,8 @@ def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def _parameter_names(model: Callable[..., Any]) -> list[str]:
+    while isinstance(model, Messenger) and model.fn is not None:
+        model = model.fn
     parameters = inspect.signature(model).parameters.values()
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 

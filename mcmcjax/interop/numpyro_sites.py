@@ -58,6 +58,7 @@ class Sites:
     deterministic: tuple[str, ...]
     dims: dict[str, list[str]]
     variables: Variables
+    flaw: str  # why the model can only predict
 
 
 def is_latent(site: Site) -> bool:
@@ -93,7 +94,7 @@ def survey(run: Callable[[], Any]) -> Sites:
         def substitute(site: Site) -> Array | None:
             if is_latent(site) and was_given_none():
                 given_none.add(site["name"])
-            return _any_value(stand_in, site)
+            return _any_value(stand_in, site, site["name"] in given_none)
 
         model = _NoDrawsInLoops(handlers.substitute(run, substitute_fn=substitute))
         with _quoting_the_statement():
@@ -124,6 +125,7 @@ def survey(run: Callable[[], Any]) -> Sites:
         deterministic=tuple(n for n, site in trace.items() if site["type"] == "deterministic"),
         dims=_dims(trace),
         variables=_variables(trace, given_none),
+        flaw=next((_fixed_total(name) for name, site in trace.items() if _has_total(site)), ""),
     )
 
 
@@ -199,7 +201,7 @@ class _NoDrawsInLoops(Messenger):
         self.depth -= msg["type"] == "control_flow"
 
 
-def _any_value(stand_in: Array, site: Site) -> Array | None:
+def _any_value(stand_in: Array, site: Site, is_response: bool) -> Array | None:
     """A value of the right shape for a latent site. What cannot be sampled is refused."""
     name = site["name"]
     if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
@@ -214,16 +216,23 @@ def _any_value(stand_in: Array, site: Site) -> Array | None:
         distribution = distribution.base_dist
     if isinstance(distribution, distributions.Delta):
         raise ValueError(f"The site {name!r} is a Delta. Record it with numpyro.deterministic.")
-    if support.is_discrete and support.event_dim:
-        raise ValueError(
-            f"The latent site {name!r} is a vector of counts with a fixed total, which moves of "
-            "one entry cannot change. Write it as a sequence of binomials, or sum it out. To "
-            "predict it, pass any data of the right shape as its obs."
-        )
+    if _has_total(site) and not is_response:
+        raise ValueError(_fixed_total(name))
     if support is supports.complex:
         raise ValueError(f"The latent site {name!r} is complex. Sample its two parts as reals.")
     value = jnp.broadcast_to(stand_in, site["fn"].shape(site["kwargs"]["sample_shape"]))
     return value.astype(int if support.is_discrete else float)
+
+
+def _has_total(site: Site) -> bool:
+    return is_latent(site) and _support(site).is_discrete and _support(site).event_dim > 0
+
+
+def _fixed_total(name: str) -> str:
+    return (
+        f"The latent site {name!r} is a vector of counts with a fixed total, which moves of "
+        "one entry cannot change. Write it as a sequence of binomials, or sum it out."
+    )
 
 
 def _support(site: Site) -> Any:

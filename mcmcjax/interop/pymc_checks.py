@@ -33,7 +33,9 @@ def check_entry_by_entry(graph: Any) -> None:
 def _parts(condition: Any) -> Iterator[Any]:
     """The arrays that must be true throughout."""
     op = condition.owner and condition.owner.op
-    if isinstance(op, MakeVector | ScalarFromTensor) or (isinstance(op, All) and not condition.ndim):
+    if isinstance(op, MakeVector | ScalarFromTensor) or (
+        isinstance(op, All) and not condition.ndim
+    ):
         for inner in condition.owner.inputs:
             yield from _parts(inner)
     else:
