@@ -102,6 +102,7 @@ def test_the_prior_has_every_variable():
     assert_normal(drawn["y"] - drawn["level"][..., GROUP])
 
 
+@slow
 def test_counts_without_a_plate_take_the_shape_of_their_data():
     def model(counts):
         sample("counts", dist.Poisson(sample("rate", dist.Gamma(6, 2))), obs=counts)

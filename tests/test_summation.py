@@ -1,4 +1,4 @@
-"""Discrete variables are summed out exactly, drawn again from their conditional, or left to Gibbs."""
+"""Discrete variables are summed out exactly and drawn again, or else left to Gibbs."""
 
 import itertools
 
@@ -64,7 +64,7 @@ def two_chains(y):
 
 
 def by_brute_force(target, params):
-    """Every value of the discrete variables, with the joint density and the pointwise likelihood."""
+    """Every value of the discrete variables, with the density and the pointwise likelihood."""
     names = [name for name in target.init if name not in params]
     options = [
         itertools.product(range(target.constraints[name].count), repeat=target.init[name].size)
@@ -143,7 +143,7 @@ def test_a_pymc_mixture_whose_parameters_are_checked(x64):
 @pytest.mark.parametrize(
     "mean",
     [
-        lambda z, shift: shift * z.sum(),
+        pytest.param(lambda z, shift: shift * z.sum(), marks=slow),
         pytest.param(lambda z, shift: z + z[::-1], marks=slow),
         # At the start this picks each row's own label.
         lambda z, shift: z[(jnp.arange(4) + (shift > 3)) % 4],

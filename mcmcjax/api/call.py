@@ -39,7 +39,7 @@ class Call(NamedTuple):
             part = _taken_apart(kernel)
         except TypeError:
             part = None
-        labels = starts.superchains and np.asarray(starts.superchains.labels)
+        labels = None if starts.superchains is None else np.asarray(starts.superchains.labels)
         form = plain_form(rebuild(positions, range(len(leaves))))
         return cls(form, leaves, starts.disperse, labels, part)
 
@@ -98,7 +98,7 @@ def _put_together(value: Any) -> Any:
     return value
 
 
-def _subclasses(base: type) -> Iterator[type]:
+def _subclasses(base: type[Module]) -> Iterator[type[Module]]:
     for each in base.__subclasses__():
         yield each
         yield from _subclasses(each)

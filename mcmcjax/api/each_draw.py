@@ -86,8 +86,9 @@ def _batch_size(program: Program, count: int) -> int:
     values = _CPU_VALUES_PER_BATCH
     if precision.platform() != "cpu":
         values = working_memory(jax.local_devices()[0]) // 16
-    outputs = sum(form.size for form in program.code.jaxpr.out_avals)
-    most = min(values // max(program.size, outputs, 1), _MOST_DRAWS_PER_BATCH, count)
+    jaxpr = program.code.jaxpr
+    passed = sum(form.size for form in (*jaxpr.in_avals[len(program.constants) :], *jaxpr.out_avals))
+    most = min(values // max(program.size, passed, 1), _MOST_DRAWS_PER_BATCH, count)
     return 1 << max(most.bit_length() - 1, 0)
 
 

@@ -42,7 +42,7 @@ def save(fit: Fit, path: Any) -> None:
             run = identity(sampler.model, sampler.starts, sampler.settings)
     else:
         chains = len(next(iter(jax.tree.leaves(fit.draws)), [None]))
-        run = {"release": release(), "chains": chains, "seed": plain_seed(fit.seed)}
+        run = {"release": release(), "model": None, "chains": chains, "seed": plain_seed(fit.seed)}
     checkpoint = checkpoint_of(fit)
     if jax.process_index() == 0:
         store.save(run, checkpoint, finished=UNFINISHED not in fit.problems)
@@ -66,12 +66,14 @@ def reopened(
         reason = reason if stored["release"] != release() else "it has no state of a sampler"
         return _read_only(fit, _matched_by_density(fit, target), reason)
 
-    if isinstance(target, GenerativeTarget) and set(target.init) != set(call.form or ()):
-        target = target.marginal()
-    options = (stored[name] for name in ("thin", "keep"))
-    length = Length(*(stored[name] for name in Length._fields))
+    if isinstance(target, GenerativeTarget) and isinstance(call.form, dict):
+        target = target if set(target.init) == set(call.form) else target.marginal()
     settings = Settings(
-        length, stored["warmup"], fit.seed, *options, None, None, stored["reparameterize"]
+        Length(*(stored[name] for name in Length._fields)),
+        seed=fit.seed,
+        progress=None,
+        devices=None,
+        **{name: stored[name] for name in ("warmup", "thin", "keep", "reparameterize")},
     )
     with settings.scope():
         try:

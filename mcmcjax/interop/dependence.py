@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from mcmcjax.api.generative import Values
-from mcmcjax.core.arrays import Array, PyTree
+from mcmcjax.core.arrays import Array, PyTree, rebuild
 from mcmcjax.interop.evaluation import compiled
 from mcmcjax.tracing.jaxprs import bind, forms, variables
 
@@ -50,14 +50,14 @@ class _Value(NamedTuple):
     moves: bool = False  # whether it depends on any parameter
 
 
-def spans(function: Callable[[Values], PyTree], params: Values, name: str) -> list[Span | None]:
-    """For each leaf of `function(params)`, its span in `params[name]`, or None if it has none."""
+def spans(function: Callable[[Values], PyTree], params: Values, name: str) -> PyTree:
+    """In place of each leaf of `function(params)`, its `Span` in `params[name]`, or None."""
     shape = np.shape(params[name])
     indices = np.indices(shape or (1,), np.int32)
     sizes = np.array(shape or (1,), np.int32)
     lengths = sizes.reshape(-1, *[1] * len(sizes))
     channels = np.concatenate([indices + 1, lengths - indices]).reshape(-1, *shape)
-    jaxpr = jax.make_jaxpr(function)(params)
+    jaxpr, result = jax.make_jaxpr(function, return_shape=True)(params)
 
     def propagate(marks: Array) -> list[Any]:
         inputs = [
@@ -71,7 +71,7 @@ def spans(function: Callable[[Values], PyTree], params: Values, name: str) -> li
         return Span(first, np.maximum(above - 1, 0))
 
     results = compiled(jax.vmap(propagate), channels)(channels)
-    return [span(marks) if marks is not None and marks.any() else None for marks in results]
+    return rebuild(result, (span(m) if m is not None and m.any() else None for m in results))
 
 
 def _run(jaxpr: Jaxpr, inputs: list[_Value]) -> list[_Value]:

@@ -45,7 +45,7 @@ def _draw(words: Array, site: Site) -> Array:
         distribution, shape = distribution.expand(batch_shape(site)), ()
 
     def sample(generator: str) -> Array:
-        key = jax.random.wrap_key_data(words, impl=generator)
+        key = jax.random.wrap_key_data(jnp.asarray(words), impl=generator)
         key = jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode())))
         step = site["infer"].get(STEP)
         return distribution.sample(key if step is None else jax.random.fold_in(key, step), shape)

@@ -1,7 +1,7 @@
 """PyMC's checks of a distribution's parameters, made entry by entry.
 
 As PyMC writes them, one invalid entry makes every entry of a term impossible. The total is the same
-either way, but each entry would then depend on all of a discrete variable, and no sum could part it.
+either way, but each entry would depend on all of a discrete variable, and no sum could part it.
 """
 
 from collections.abc import Iterator

@@ -74,8 +74,7 @@ class Summed(Joint):
             values = inner.values(params) if inner.transformed else {}
             return *inner.scores(params), {key: values[key] for key, _ in inner.transformed}
 
-        shape, structure = start[name].shape, jax.tree.structure(jax.eval_shape(parts, start))
-        terms, scores, supports = structure.unflatten(spans(parts, start, name))
+        shape, (terms, scores, supports) = start[name].shape, spans(parts, start, name)
         terms, scores = ({k: span for k, span in each.items() if span} for each in (terms, scores))
         every = [*terms.values(), *scores.values()]
         widths = [(s.last - s.first).reshape(len(s.last), -1).max(1) for s in every]
@@ -164,7 +163,7 @@ class Summed(Joint):
         return params | {self.name: np.full(self.shape, self.lower)}
 
     def _each_run(self, function: Callable[[Values], PyTree], params: Values) -> PyTree:
-        runs = jnp.arange(self.runs).reshape(-1, *[1] * len(self.shape))
+        runs: Array = jnp.arange(self.runs).reshape(-1, *[1] * len(self.shape))
         if self.time_axis is not None:
             is_odd = np.indices(self.shape, sparse=True)[self.time_axis] % 2 == 1
             runs = jnp.where(is_odd, runs % self.count, runs // self.count)
