@@ -94,10 +94,13 @@ def _check(fit: Any) -> None:
 def _model_and_positions(fit: Fit, rng: np.random.Generator) -> tuple[Model, PyTree]:
     """The density as it was when the fit was made, and unconstrained draws (chain, draw, ...)."""
     sampler, target = fit._sampler, fit.target
-    if sampler is not None and (fit.draws is None or sampler.model.source.observe is not None):
+    if fit.draws is None or not fit._has_variables:
+        if sampler is None:
+            raise ValueError(
+                'This fit was made with observe= or keep="moments", so it lacks its parameters, '
+                "and its chains cannot go on. Call evidence on the fit that sample returns."
+            )
         return sampler.model, _fresh_positions(fit, sampler.model, sampler.settings.thin, rng)
-    if fit.draws is None:
-        raise ValueError('The evidence needs draws, and this run had keep="moments".')
     draws = take(fit.draws, np.s_[:, :: _stride(fit._length, take(fit.draws, np.s_[:, 0]))])
     positions = target.redrawn(jax.device_get(target.unconstrain(draws)), rng)
     if sampler is not None:

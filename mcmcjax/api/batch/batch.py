@@ -13,8 +13,10 @@ from mcmcjax.api.batch.peaks import Normals, find_peaks
 from mcmcjax.api.batch.programs import Compiler, Programs
 from mcmcjax.api.batch.screen import is_doubtful, leads_elsewhere
 from mcmcjax.api.batch.tuning import cautious, first_kernels, retuned
+from mcmcjax.api.checks.symptoms import final_problems
 from mcmcjax.api.fit import Cost, Fit
 from mcmcjax.api.goal import Goal
+from mcmcjax.api.problems import Problem
 from mcmcjax.api.record import Record
 from mcmcjax.api.starts import RADIUS
 from mcmcjax.core.arrays import count_values, select, take
@@ -25,7 +27,7 @@ from mcmcjax.engine.batch import ROWS
 from mcmcjax.engine.blocks import Rows
 from mcmcjax.engine.chains import Chains
 from mcmcjax.engine.evidence import Block, Tally
-from mcmcjax.engine.run import Run
+from mcmcjax.engine.run import absorb
 
 LEAST_WARM_UP, _MOST_WARM_UP = 2 * ROWS, 8 * ROWS
 _MOST_STEPS = 32  # of a trajectory
@@ -35,6 +37,8 @@ _VALUES_PER_ROUND = 1 << 23
 _NEAR_A_BOUND = 0.5
 _DIVERGENCES = 2  # which `sample` allows in a run of any length
 _CAUTION = "halved the step size, for divergences."
+
+type _Judged = tuple[Record, tuple[Problem, ...]]
 
 
 class Batch:
@@ -66,12 +70,13 @@ class Batch:
         return {
             i: self._members[i].fit(
                 record,
+                problems,
                 Course(self._windows[i], self._events[i]),
                 Cost(
                     int(programs.evaluations[i]) - record.evaluations, record.evaluations, *seconds
                 ),
             )
-            for i, record in records.items()
+            for i, (record, problems) in records.items()
         }
 
     def _start(self) -> tuple[Chains, Normals]:
@@ -118,11 +123,11 @@ class Batch:
             is_tuning &= self._is_in & (done < (total or _MOST_WARM_UP))
         return chains, normals
 
-    def _draw(self, chains: Chains, normals: Normals) -> dict[int, Record]:
+    def _draw(self, chains: Chains, normals: Normals) -> dict[int, _Judged]:
         """The records of the members that reach their goal."""
         programs, thin, wanted = self._programs, self._settings.thin, self._settings.length
         records: dict[int, Record] = {}
-        finished: dict[int, Record] = {}
+        finished: dict[int, _Judged] = {}
         if not self._is_in.any():
             return finished
         blank = take(programs.advance(chains, np.zeros(programs.count, int))[1], np.s_[0, :0])
@@ -146,10 +151,9 @@ class Batch:
                 is_first = not record.tally.steps
                 if is_lost[i] or is_spent or (is_first and self._is_doubtful(i, ended, own)):
                     continue
+                run, tally = absorb(record.run._replace(chains=ended), Block(own, steps[i]))
                 record.kept.reserve(due[i])
-                record = record.add(
-                    Run(ended), own, Tally().plus(Tally.of(Block(own, steps[i]))), thin
-                )
+                record = record.add(run, own, Tally().plus(tally), thin)
                 if record.tally.faults[Fault.ENERGY_ERROR] > _DIVERGENCES:
                     if not self._events[i]:
                         self._events[i] = (f"After {ended.clock} transitions: {_CAUTION}",)
@@ -157,9 +161,11 @@ class Batch:
                         records[i] = self._members[i].empty_record(ended, blank)
                     continue
                 if record.length == due[i]:
-                    due[i] = _length_needed(goal, record)
-                if due[i]:
-                    (finished if record.length == due[i] else records)[i] = record
+                    due[i], problems = _verdict(goal, record)
+                if record.length == due[i]:
+                    finished[i] = record, problems
+                elif due[i]:
+                    records[i] = record
             chains = chains._replace(
                 kernel=select(starts_over, cautious(chains.kernel), chains.kernel)
             )
@@ -180,21 +186,23 @@ class Batch:
         return is_doubtful(self._programs, member, chains.kernel.covariance, rows, may_map)
 
 
-def _length_needed(goal: Goal, record: Record) -> int:
-    """The draws a chain at the next check, which are those so far if they will do.
+def _verdict(goal: Goal, record: Record) -> tuple[int, tuple[Problem, ...]]:
+    """The draws a chain at the next check, or those so far and their problems if the run ends.
 
-    It is zero for draws that show trouble, which only a run of its own can explain or cure.
+    The count is zero for draws that show trouble, which only a run of its own can explain or cure.
     """
-    if np.delete(record.tally.faults, [Fault.NONE, Fault.ENERGY_ERROR]).any():
-        return 0
     health = goal.health(record, is_last=True)
-    if goal.wanted.draws is not None:
-        return record.length * health.converged
-    growth = health.growth_for_sd if health.converged else health.growth
-    if growth < 1:
-        return record.length
-    length = record.length * growth
-    return _at_a_check(min(length, 1.5 * record.length)) if length < _SLOW * goal.least else 0
+    problems = final_problems(health, f"{record.length} draws a chain")
+    if (
+        np.delete(record.tally.faults, [Fault.NONE, Fault.ENERGY_ERROR]).any()
+        or any(problem.kind != "not_converged" for problem in problems)
+        or not record.length * health.growth < max(_SLOW * goal.least, record.length)
+    ):
+        return 0, ()
+    growth = health.growth_for_sd if health.converged and goal.wanted.ess else health.growth
+    if goal.wanted.draws or growth < 1:
+        return record.length, problems
+    return _at_a_check(record.length * min(growth, 1.5)), ()
 
 
 def _at_a_check(length: float) -> int:

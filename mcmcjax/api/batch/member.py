@@ -25,6 +25,7 @@ from mcmcjax.core.preconditioner import Diagonal
 from mcmcjax.core.target import Target
 from mcmcjax.engine.blocks import Rows
 from mcmcjax.engine.chains import Chains
+from mcmcjax.engine.evidence import Evidence
 from mcmcjax.engine.run import Run
 
 _TUNED = "step_size", "trajectory_length", "jitter", "frequency", "fine_share", "covariance"
@@ -48,17 +49,19 @@ class Member(NamedTuple):
 
     def empty_record(self, chains: Chains, blank: Rows) -> Record:
         host: Any = _Host(self.model, self.settings, blank)
-        return Record.empty(host, Run(chains), self.settings.keep)
+        return Record.empty(
+            host, Run(chains, evidence=Evidence.start(chains, blank, False)), self.settings.keep
+        )
 
-    def fit(self, record: Record, course: Course, cost: Cost) -> Fit:
-        """The fit of sound draws."""
-        kept, later = record.kept, _LaterSampler(self, record, course, cost)
+    def fit(self, record: Record, problems: tuple[Problem, ...], course: Course, cost: Cost) -> Fit:
+        kept, later = record.kept, _LaterSampler(self, record, problems, course, cost)
         is_draws = isinstance(kept, Draws)
         kept.release()
         return self._fit(
             record.layout,
             draws=kept.values if is_draws else None,
             stats=kept.stats if is_draws else {},
+            problems=list(problems),
             rejections={f.name.lower(): int(record.tally.faults[f]) for f in Fault if f},
             tuning=Tuning.of(*course),
             cost=cost,
@@ -114,8 +117,8 @@ class _Host(Executor):
 class _LaterSampler:
     """Stands for the sampler that a fit goes on with, which takes longer to make than the draws."""
 
-    def __init__(self, member: Member, record: Record, course: Course, cost: Cost) -> None:
-        self._given = member, record, course, cost
+    def __init__(self, member: Member, *results: Any) -> None:
+        self._member, self._results = member, results
         self.model, self.settings = member.model, member.settings
 
     def __getattr__(self, name: str) -> Any:
@@ -130,7 +133,8 @@ class _LaterSampler:
 
     @functools.cached_property
     def _made(self) -> Sampler:
-        (_, model, starts, settings, _), record, course, cost = self._given
+        model, starts, settings = self.model, self._member.starts, self.settings
+        record, problems, course, cost = self._results
         ended = record.run.chains
         tuned = {name: getattr(ended.kernel, name) for name in _TUNED}
         if ended.dimension == 1:
@@ -147,7 +151,7 @@ class _LaterSampler:
             sampler.run = backend.adopt(sampler.run._replace(chains=chains))
         sampler.record = dataclasses.replace(record, backend=backend, run=sampler.run)
         backend.evaluations = cost.warmup_gradients + cost.sampling_gradients
-        status.stage, status.clock = "done", int(ended.clock)
+        status.stage, status.clock, status.problems = "done", int(ended.clock), problems
         status.windows, status.events = course
         status.warmup_seconds, status.sampling_seconds = cost.warmup_seconds, cost.sampling_seconds
         return sampler
