@@ -82,7 +82,7 @@ def test_fixed_lengths_and_what_is_kept():
 
 def test_too_few_draws_are_kept_with_their_problem():
     with pytest.warns(mj.SamplingWarning, match="not_converged"):
-        short = mj.sample_many(normal, INIT, data=DATA, draws=30, seed=0)
+        short = mj.sample_many(normal, INIT, data=DATA, draws=16, seed=0)
     assert all(was_batched(fit) and fit.problems for fit in short)
     assert not short[0].extend(ess=500).problems
 

@@ -7,7 +7,7 @@ import itertools
 import math
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,8 @@ from tqdm import tqdm
 
 from mcmcjax.api.batch.batch import LEAST_WARM_UP, Batch
 from mcmcjax.api.batch.member import Member
-from mcmcjax.api.batch.models import Models, can_share, form_of
-from mcmcjax.api.batch.programs import Compiler, batch_width
+from mcmcjax.api.batch.models import Models, alike, can_share
+from mcmcjax.api.batch.programs import Compiler, Programs, batch_width
 from mcmcjax.api.deadline import Deadline
 from mcmcjax.api.describe import listing
 from mcmcjax.api.fit import UNFINISHED, Fit
@@ -32,6 +32,7 @@ from mcmcjax.api.settings import CPU_CHAINS, Length, Settings
 from mcmcjax.api.starts import MANY_CHAINS, Starts, UnusableStart
 from mcmcjax.core.arrays import PyTree, count_values, is_continuous, take
 from mcmcjax.core.kernel import Kernel, check_kernel
+from mcmcjax.core.layout import Layout
 from mcmcjax.core.machine import count_cores, one_blas_thread
 from mcmcjax.core.noise import seed_of
 from mcmcjax.core.precision import platform
@@ -131,31 +132,33 @@ def sample_many(
 
 def _in_batches(members: list[Member], deadline: Deadline) -> Iterator[dict[int, Fit]]:
     """The fits that each batch finishes. On a CPU, each core takes a batch at a time."""
-    groups: dict[Hashable, list[int]] = {}
-    for index, member in enumerate(members):
-        if _can_join_a_batch(member):
-            model = member.model
-            form = model.traced.density.code, form_of((model.traced, model.source.position))
-            groups.setdefault(form, []).append(index)
+    models = {i: own.model for i, own in enumerate(members) if _can_join_a_batch(own)}
     threads, is_over = count_cores() if platform() == "cpu" else 1, threading.Event()
 
-    def run(indices: Sequence[int], width: int, compiler: Compiler) -> dict[int, Fit]:
+    def run(some: Sequence[tuple[int, Any]], width: int, compiler: Compiler) -> dict[int, Fit]:
+        indices, traced = zip(*some, strict=True)
         own = [members[index] for index in indices]
         with own[0].settings.scope(own[0].model.dtype), explaining_runtime_errors():
-            batch = Batch(own, width, compiler, lambda: is_over.is_set() or deadline.has_passed())
+            rngs = [member.settings.generator() for member in own]
+            programs = Programs(
+                traced, Layout.of(own[0].model.source.position), rngs, width, compiler
+            )
+            batch = Batch(own, programs, lambda: is_over.is_set() or deadline.has_passed())
             return {indices[place]: fit for place, fit in batch.run().items()}
 
     with one_blas_thread(), ThreadPoolExecutor(threads) as pool:
         tasks = []
-        for group in (group for group in groups.values() if len(group) >= _LEAST_FOR_A_BATCH):
-            first, compiler = members[group[0]], Compiler()
+        for group in alike(models, _LEAST_FOR_A_BATCH):
+            first, compiler = members[min(group)], Compiler()
             width = batch_width(
                 first.model, first.starts.count, len(group), first.settings.devices[0]
             )
             if width:
                 count = threads * math.ceil(len(group) / width / threads)
-                batches = itertools.batched(group, math.ceil(len(group) / count), strict=False)
-                tasks += [pool.submit(run, indices, width, compiler) for indices in batches]
+                batches = itertools.batched(
+                    group.items(), math.ceil(len(group) / count), strict=False
+                )
+                tasks += [pool.submit(run, some, width, compiler) for some in batches]
         try:
             yield from (task.result() for task in tasks)
         finally:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mcmcjax.api.batch.member import Course, Member
 from mcmcjax.api.batch.peaks import Normals, find_peaks
-from mcmcjax.api.batch.programs import Compiler, Programs
+from mcmcjax.api.batch.programs import Programs
 from mcmcjax.api.batch.screen import is_doubtful, leads_elsewhere
 from mcmcjax.api.batch.tuning import cautious, first_kernels, retuned
 from mcmcjax.api.checks.symptoms import final_problems
@@ -48,11 +48,10 @@ class Batch:
     """
 
     def __init__(
-        self, members: Sequence[Member], width: int, compiler: Compiler, stops: Callable[[], bool]
+        self, members: Sequence[Member], programs: Programs, stops: Callable[[], bool]
     ) -> None:
-        self._members, self._stops, self._settings = members, stops, members[0].settings
-        rngs = [member.settings.generator() for member in members]
-        self._programs = Programs([member.model for member in members], rngs, width, compiler)
+        self._members, self._programs, self._stops = members, programs, stops
+        self._settings = members[0].settings
         self._is_in = np.ones(len(members), bool)
         self._windows: list[tuple[Any, ...]] = [()] * len(members)
         self._events: list[tuple[str, ...]] = [()] * len(members)

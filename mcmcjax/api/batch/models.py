@@ -7,13 +7,16 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Literal, Var
 
 from mcmcjax.api.model import Model, Source, traceable_models
 from mcmcjax.core.arrays import PyTree, is_continuous, rebuild
 from mcmcjax.core.precision import working_precision
 from mcmcjax.tracing import casts
+from mcmcjax.tracing.fingerprint import fingerprint
 from mcmcjax.tracing.indices import has_indices
-from mcmcjax.tracing.program import Program
+from mcmcjax.tracing.program import Code, Program
+from mcmcjax.tracing.target import TracedTarget
 
 _MOST_FORMS = 16
 
@@ -28,7 +31,7 @@ class Models:
 
     def checked(self, source: Source) -> tuple[Model, bool]:
         """The model, and whether its indices must be checked again wherever the chains go."""
-        key = form_of((source.target, source.position))
+        key = _form_of((source.target, source.position))
         for form, model in self._latest:
             if form == key:
                 own = _with_other_arrays(model, source)
@@ -52,7 +55,46 @@ def can_share(model: Model) -> bool:
     return not (model.uses_float32 or model.traced.density.has_callback() or model.traced.revision)
 
 
-def form_of(tree: PyTree) -> Hashable:
+def alike(models: dict[int, Model], least: int) -> list[dict[int, TracedTarget]]:
+    """The models' targets in groups of one program, without the groups of fewer than `least`."""
+
+    def by_form(targets: dict[int, TracedTarget]) -> list[dict[int, TracedTarget]]:
+        groups: dict[Hashable, dict[int, TracedTarget]] = {}
+        for index, target in targets.items():
+            form = target.density.code, _form_of((target, models[index].source.position))
+            groups.setdefault(form, {})[index] = target
+        return list(groups.values())
+
+    groups = by_form({index: model.traced for index, model in models.items()})
+    # A number that NumPy or pandas computed from the data is part of the traced code.
+    opened = {
+        index: target.with_arrays(density=_with_numbers_captured(target.density))
+        for group in groups
+        if len(group) < least
+        for index, target in group.items()
+    }
+    return [group for group in groups + by_form(opened) if len(group) >= least]
+
+
+def _with_numbers_captured(program: Program) -> Program:
+    """The same function, with each real number in its outermost code as a captured array."""
+    jaxpr, numbers = program.code.jaxpr, {}
+
+    def opened(atom: Any) -> Any:
+        if not (isinstance(atom, Literal) and is_continuous(atom.aval)):
+            return atom
+        numbers[variable := Var(atom.aval)] = np.array(atom.val, atom.aval.dtype)
+        return variable
+
+    equations = [each.replace(invars=list(map(opened, each.invars))) for each in jaxpr.eqns]
+    count = len(program.constants)
+    invars = [*jaxpr.invars[:count], *numbers, *jaxpr.invars[count:]]
+    jaxpr = jaxpr.replace(eqns=equations, invars=invars)
+    code = Code(jaxpr, fingerprint(jaxpr), program.code.result)
+    return Program(code, program.inputs, (*program.captured, *numbers.values()))
+
+
+def _form_of(tree: PyTree) -> Hashable:
     """All of a pytree but the values of its leaves."""
     leaves, structure = jax.tree.flatten(tree)
     return structure, tuple((np.shape(leaf), np.result_type(leaf)) for leaf in leaves)

@@ -19,6 +19,7 @@ from mcmcjax.engine import batch
 from mcmcjax.engine.batch import ROWS
 from mcmcjax.engine.blocks import Rows
 from mcmcjax.engine.chains import Chains
+from mcmcjax.tracing.target import TracedTarget
 from mcmcjax.tracing.threads import in_thread
 
 _POINTS = 24  # of each member in one call
@@ -58,17 +59,18 @@ class Programs:
 
     def __init__(
         self,
-        models: Sequence[Model],
+        targets: Sequence[TracedTarget],
+        layout: Layout,
         rngs: Sequence[np.random.Generator],
         width: int,
         compiler: Compiler,
     ) -> None:
-        self.count, self.rngs, self._compiler = len(models), rngs, compiler
-        self.layout = Layout.of(models[0].source.position)
+        self.count, self.rngs, self._compiler = len(targets), rngs, compiler
+        self.layout = layout
         self.evaluations, self.compile_seconds = np.zeros(self.count, int), 0.0
         self._seats = np.arange(width) % self.count
-        targets = jax.tree.map(lambda *leaves: np.array(leaves), *(m.traced for m in models))
-        self._targets = jax.device_put(take(targets, self._seats))
+        stacked = jax.tree.map(lambda *leaves: np.array(leaves), *targets)
+        self._targets = jax.device_put(take(stacked, self._seats))
 
     def prepare(self, chains: Chains) -> None:
         """Start to compile the transitions of such chains."""
