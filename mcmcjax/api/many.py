@@ -144,7 +144,10 @@ def _in_batches(members: list[Member], deadline: Deadline) -> Iterator[dict[int,
                 traced, Layout.of(own[0].model.source.position), rngs, width, compiler
             )
             batch = Batch(own, programs, lambda: is_over.is_set() or deadline.has_passed())
-            return {indices[place]: fit for place, fit in batch.run().items()}
+            # If one member's fit is singular, all run by themselves.
+            with contextlib.suppress(np.linalg.LinAlgError):
+                return {indices[place]: fit for place, fit in batch.run().items()}
+        return {}
 
     with one_blas_thread(), ThreadPoolExecutor(threads) as pool:
         tasks = []

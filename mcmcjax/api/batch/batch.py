@@ -10,7 +10,7 @@ import numpy as np
 
 from mcmcjax.api.batch.member import Course, Member
 from mcmcjax.api.batch.peaks import Normals, find_peaks
-from mcmcjax.api.batch.programs import Programs
+from mcmcjax.api.batch.programs import MOST_ROWS, Programs
 from mcmcjax.api.batch.screen import is_doubtful, leads_elsewhere
 from mcmcjax.api.batch.tuning import cautious, first_kernels, retuned
 from mcmcjax.api.checks.symptoms import final_problems
@@ -19,7 +19,7 @@ from mcmcjax.api.goal import Goal
 from mcmcjax.api.problems import Problem
 from mcmcjax.api.record import Record
 from mcmcjax.api.starts import RADIUS
-from mcmcjax.core.arrays import count_values, select, take
+from mcmcjax.core.arrays import select, take
 from mcmcjax.core.euclidean import Point
 from mcmcjax.core.kernel import Fault
 from mcmcjax.core.preconditioner import Dense
@@ -33,12 +33,9 @@ LEAST_WARM_UP, _MOST_WARM_UP = 2 * ROWS, 8 * ROWS
 _MOST_STEPS = 32  # of a trajectory
 _SLOW = 10  # times the length that a well-tuned kernel would need
 _LATER_CHECK = 1.25  # since a check costs as much as the draws before it
-_VALUES_PER_ROUND = 1 << 23
 _NEAR_A_BOUND = 0.5
 _DIVERGENCES = 2  # which `sample` allows in a run of any length
 _CAUTION = "halved the step size, for divergences."
-
-type _Judged = tuple[Record, tuple[Problem, ...]]
 
 
 class Batch:
@@ -55,28 +52,27 @@ class Batch:
         self._is_in = np.ones(len(members), bool)
         self._windows: list[tuple[Any, ...]] = [()] * len(members)
         self._events: list[tuple[str, ...]] = [()] * len(members)
+        self._goal: Any = None  # the same for all, once there is a record to size it by
+        self._records: dict[int, Record] = {}  # of those that are drawing
+        self._due: dict[int, int] = {}  # their lengths at the next check
+        self._finished: dict[int, tuple[Record, tuple[Problem, ...]]] = {}
 
     def run(self) -> dict[int, Fit]:
         """The fits, by their members' places."""
-        programs, start = self._programs, time.perf_counter()
+        programs, start, fits = self._programs, time.perf_counter(), {}
         chains, normals = self._warm_up(*self._start())
         tuned = time.perf_counter() - programs.compile_seconds
-        records = self._draw(chains, normals)
+        self._draw(chains, normals)
         ended = time.perf_counter() - programs.compile_seconds
-        seconds = [
-            s / programs.count for s in (programs.compile_seconds, tuned - start, ended - tuned)
-        ]
-        return {
-            i: self._members[i].fit(
-                record,
-                problems,
-                Course(self._windows[i], self._events[i]),
-                Cost(
-                    int(programs.evaluations[i]) - record.evaluations, record.evaluations, *seconds
-                ),
-            )
-            for i, (record, problems) in records.items()
-        }
+        seconds = (
+            np.array([programs.compile_seconds, tuned - start, ended - tuned]) / programs.count
+        )
+        for i, (record, problems) in self._finished.items():
+            before = int(programs.evaluations[i]) - record.evaluations
+            cost = Cost(before, record.evaluations, *seconds.tolist())
+            course = Course(self._windows[i], self._events[i])
+            fits[i] = self._members[i].fit(record, problems, course, cost)
+        return fits
 
     def _start(self) -> tuple[Chains, Normals]:
         """Chains at draws from the normal at each member's peak."""
@@ -122,53 +118,53 @@ class Batch:
             is_tuning &= self._is_in & (done < (total or _MOST_WARM_UP))
         return chains, normals
 
-    def _draw(self, chains: Chains, normals: Normals) -> dict[int, _Judged]:
-        """The records of the members that reach their goal."""
-        programs, thin, wanted = self._programs, self._settings.thin, self._settings.length
-        records: dict[int, Record] = {}
-        finished: dict[int, _Judged] = {}
-        if not self._is_in.any():
-            return finished
-        blank = take(programs.advance(chains, np.zeros(programs.count, int))[1], np.s_[0, :0])
+    def _draw(self, chains: Chains, normals: Normals) -> None:
+        """Draw until every member has finished or is dropped."""
+        programs, records, thin = self._programs, self._records, self._settings.thin
+        self._blank = take(programs.advance(chains, np.zeros(programs.count, int))[1], np.s_[0, :0])
         for i in np.flatnonzero(self._is_in).tolist():
-            records[i] = self._members[i].empty_record(take(chains, i), blank)
-        goal = Goal.of(wanted, next(iter(records.values())), thin)
-        first_check = wanted.draws or _at_a_check(goal.least)
-        due = np.full(programs.count, first_check)
-        most = max(_VALUES_PER_ROUND // (4 * count_values(chains.states.x)), ROWS)
+            self._start_sampling(i, take(chains, i))
         while records and not self._stops():
             steps = np.zeros(programs.count, int)
             for i, record in records.items():
-                steps[i] = min(due[i] * thin - record.tally.steps, most)
+                steps[i] = min(self._due[i] * thin - record.tally.steps, MOST_ROWS)
             chains, rows = self._advance(chains, steps)
-            is_lost = leads_elsewhere(programs, normals, rows, steps)
-            starts_over = np.zeros(programs.count, bool)
-            for i, record in sorted(records.items(), key=lambda item: due[item[0]]):
-                own, ended = take(rows, np.s_[i, : steps[i]]), take(chains, i)
+            for i in leads_elsewhere(programs, normals, rows, steps):
                 del records[i]
-                is_spent = programs.evaluations[i] > (wanted.max_evaluations or math.inf)
-                is_first = not record.tally.steps
-                if is_lost[i] or is_spent or (is_first and self._is_doubtful(i, ended, own)):
-                    continue
-                run, tally = absorb(record.run._replace(chains=ended), Block(own, steps[i]))
-                record.kept.reserve(due[i])
-                record = record.add(run, own, Tally().plus(tally), thin)
-                if record.tally.faults[Fault.ENERGY_ERROR] > _DIVERGENCES:
-                    if not self._events[i]:
-                        self._events[i] = (f"After {ended.clock} transitions: {_CAUTION}",)
-                        starts_over[i], due[i] = True, first_check
-                        records[i] = self._members[i].empty_record(ended, blank)
-                    continue
-                if record.length == due[i]:
-                    due[i], problems = _verdict(goal, record)
-                if record.length == due[i]:
-                    finished[i] = record, problems
-                elif due[i]:
-                    records[i] = record
-            chains = chains._replace(
-                kernel=select(starts_over, cautious(chains.kernel), chains.kernel)
+            for i in sorted(records, key=self._due.__getitem__):
+                self._take(i, take(chains, i), Block(take(rows, np.s_[i, : steps[i]]), steps[i]))
+            is_new = np.isin(
+                np.arange(programs.count), [i for i in records if not records[i].tally.steps]
             )
-        return finished
+            chains = chains._replace(kernel=select(is_new, cautious(chains.kernel), chains.kernel))
+
+    def _start_sampling(self, member: int, chains: Chains) -> None:
+        record = self._records[member] = self._members[member].empty_record(chains, self._blank)
+        self._goal = self._goal or Goal.of(self._settings.length, record, self._settings.thin)
+        self._due[member] = self._goal.wanted.draws or _at_a_check(self._goal.least)
+
+    def _take(self, member: int, chains: Chains, block: Block) -> None:
+        """Keep a member's block. It then goes on, starts over with caution, ends or is dropped."""
+        record, settings = self._records.pop(member), self._settings
+        is_spent = self._programs.evaluations[member] > (
+            settings.length.max_evaluations or math.inf
+        )
+        if is_spent or (not record.tally.steps and self._is_doubtful(member, chains, block.rows)):
+            return
+        run, tally = absorb(record.run._replace(chains=chains), block)
+        record.kept.reserve(self._due[member])
+        record = record.add(run, block.rows, Tally().plus(tally), settings.thin)
+        if record.tally.faults[Fault.ENERGY_ERROR] > _DIVERGENCES:
+            if not self._events[member]:
+                self._events[member] = (f"After {chains.clock} transitions: {_CAUTION}",)
+                self._start_sampling(member, chains)
+            return
+        if record.length == self._due[member]:
+            self._due[member], problems = _verdict(self._goal, record)
+            if record.length == self._due[member]:
+                self._finished[member] = record, problems
+        if record.length < self._due[member]:
+            self._records[member] = record
 
     def _advance(self, chains: Chains, steps: np.ndarray) -> tuple[Chains, Rows]:
         parts = []

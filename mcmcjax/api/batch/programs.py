@@ -22,15 +22,16 @@ from mcmcjax.engine.chains import Chains
 from mcmcjax.tracing.target import TracedTarget
 from mcmcjax.tracing.threads import in_thread
 
-_POINTS = 24  # of each member in one call
+_POINTS = 32  # of each member in one call
 _MOST_MEMBERS = {True: 64, False: 2048}  # by whether it runs on a CPU
-_MOST_STEPS_IN_MEMORY = 1024
+_COPIES = 16  # of a position, in a row and in the arrays that are computed from it
+MOST_ROWS = 12 * ROWS  # of a member, that the host holds before it thins them
 
 
 def batch_width(model: Model, chains: int, count: int, device: Any) -> int:
     """How many of `count` members one call takes, or zero if that would not fit in memory."""
     on_cpu = precision.platform() == "cpu"
-    rows = 4 * _MOST_STEPS_IN_MEMORY * chains * count_values(model.source.position)
+    rows = _COPIES * MOST_ROWS * chains * count_values(model.source.position)
     work = max(chains, _POINTS) * model.footprint + model.size + rows
     most = min(working_memory(device) // model.dtype.itemsize // work, _MOST_MEMBERS[on_cpu])
     # A CPU skips the places that are empty, so one width serves any count with one program.

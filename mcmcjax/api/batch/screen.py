@@ -25,41 +25,41 @@ _FEW_STEPS = 3  # a trajectory of more enters a heavy tail as readily as the lea
 
 def leads_elsewhere(
     programs: Programs, normals: Normals, rows: Rows, steps: np.ndarray
-) -> np.ndarray:
-    """For each member, whether a climb from the oddest point of a chain misses the bulk."""
-    states, infos = rows.states, rows.infos
-    count, length, chains, size = states.x.shape
-    z = normals.inverse(states.x.reshape(count, -1, size))
-    force = states.gradient.reshape(z.shape) @ normals.factors
-    is_filled = (np.arange(length) < steps[:, None]).repeat(chains, 1)
-    heights = states.log_density.reshape(count, -1) + np.vecdot(z, z) / 2
-    first = heights[:, :chains]
-    height = np.median(first, 1, keepdims=True)
-    margin = UNEXPLAINED + np.minimum(4 * np.median(abs(first - height), 1), 2 * size**0.5)
-
-    # A divergence is the sign of a narrow peak that no chain could enter.
-    has_diverged = (infos.fault == Fault.ENERGY_ERROR).reshape(count, -1)
-    excess = np.where(has_diverged | has_odd_slope(z, force), np.inf, heights - height)
-    excess = np.where(is_filled, excess, -np.inf).reshape(count, length, chains)
-    index = np.arange(count)[:, None], excess.argmax(1), np.arange(chains)
-    x = states.x[index] + np.where(
-        has_diverged.reshape(excess.shape)[index][..., None], infos.displacement[index], 0
-    )
-    # In many dimensions, no draw comes near a narrow component at the centre of a wide one.
-    inner = _INNER * z[:, np.arange(len(_INNER)) % chains]
-    is_open = np.column_stack(
-        [excess[index] > margin[:, None], (steps > 0)[:, None].repeat(len(_INNER), 1)]
-    )
-    limit = (height[:, 0] + margin)[np.nonzero(is_open)[0]]
-    is_home = np.zeros(len(limit), bool)
+) -> list[int]:
+    """The members for which a climb from the oddest point of some chain misses the bulk."""
+    count, _, chains, size = rows.states.x.shape
+    starts = np.zeros((count, chains + len(_INNER), size))
+    is_open, limits = np.zeros(starts.shape[:2], bool), np.zeros(count)
+    for i in np.flatnonzero(steps):
+        own, normal = take(rows, np.s_[i, : steps[i]]), take(normals, slice(i, i + 1))
+        starts[i], is_open[i], limits[i] = _odd_points(own, normal)
+    owners = np.nonzero(is_open)[0]
+    is_home = np.zeros(len(owners), bool)
 
     def comes_home(z: np.ndarray, values: np.ndarray, gradients: np.ndarray) -> np.ndarray:
-        is_explained = (values + np.vecdot(z, z) / 2 < limit) & ~has_odd_slope(z, gradients)
-        is_home[is_explained | np.isneginf(values)] = True
+        is_low = values + np.vecdot(z, z) / 2 < limits[owners]
+        is_home[(is_low & ~has_odd_slope(z, gradients)) | np.isneginf(values)] = True
         return is_home
 
-    climbed(programs, normals, np.concatenate([normals.inverse(x), inner], 1), is_open, comes_home)
-    return np.isin(np.arange(count), np.nonzero(is_open)[0][~is_home])
+    climbed(programs, normals, starts, is_open, comes_home)
+    return sorted(set(owners[~is_home].tolist()))
+
+
+def _odd_points(rows: Rows, normal: Normals) -> tuple[np.ndarray, np.ndarray, float]:
+    """Whitened points, which of them to climb from, and how high above a normal is too high."""
+    states, has_diverged = rows.states, rows.infos.fault == int(Fault.ENERGY_ERROR)
+    z, (_, chains, size) = normal.inverse(states.x), states.x.shape
+    heights = states.log_density + np.vecdot(z, z) / 2
+    height = np.median(some := heights[:: len(z) // 8 + 1])
+    limit = height + UNEXPLAINED + min(4 * np.median(abs(some - height)), 2 * size**0.5)
+
+    # A divergence is the sign of a narrow peak that no chain could enter.
+    heights[has_diverged | has_odd_slope(z, states.gradient @ normal.factors)] = np.inf
+    index = heights.argmax(0), np.arange(chains)
+    x = states.x[index] + np.where(has_diverged[index][:, None], rows.infos.displacement[index], 0)
+    # In many dimensions, no draw comes near a narrow component at the centre of a wide one.
+    points = np.concatenate([normal.inverse(x)[0], _INNER * z[0, : len(_INNER)]])
+    return points, np.append(heights[index] > limit, [True] * len(_INNER)), limit
 
 
 def is_doubtful(

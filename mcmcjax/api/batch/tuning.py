@@ -4,6 +4,8 @@ The engine's adapters would take several seconds to compile for a batch, and in 
 run at a time. These rules are their simple case, for chains that start in the mass.
 """
 
+from typing import Any
+
 import jax
 import numpy as np
 from scipy import special
@@ -71,5 +73,5 @@ def cautious(kernels: HarmonicHMC) -> HarmonicHMC:
     return kernels.with_arrays(step_size=_longest_steps(kernels) / 2)
 
 
-def _longest_steps(kernels: HarmonicHMC) -> np.ndarray:
+def _longest_steps(kernels: HarmonicHMC) -> Any:
     return np.minimum(kernels.step_size, (1 + kernels.jitter) * kernels.trajectory_length)
