@@ -20,6 +20,7 @@ from mcmcjax.core.noise import seed_of
 from mcmcjax.core.precision import working_precision
 from mcmcjax.engine import loops
 from mcmcjax.engine.chains import Chains
+from mcmcjax.tracing.threads import serving
 
 _MOST_VALUES, _LEAST_DRAWS = 1 << 24, 8  # the latter of a chain
 _LEAST_PROPOSALS, _PROPOSALS_PER_DRAW = 4096, 2
@@ -113,9 +114,10 @@ def _fresh_positions(fit: Fit, model: Model, thin: int, rng: np.random.Generator
     chains = Chains(rng.integers(2**32, size=2, dtype=np.uint32), fit.kernel, fit.states)
     stride = _stride(fit._length, fit.states.position)
     draws = max(fit._length // stride, _LEAST_DRAWS)
+    options = {"draws": draws, "thin": thin * stride, "on_accelerator": False}
     with working_precision(model.dtype):
-        _, positions, _ = loops.draw(
-            chains, model.traced, None, draws=draws, thin=thin * stride, on_accelerator=False
+        _, positions, _ = serving(
+            model.functions, lambda: loops.draw(chains, model.traced, None, **options)
         )
     return jax.device_get(positions)
 
@@ -144,5 +146,6 @@ def _log_densities(model: Model, x: np.ndarray) -> np.ndarray:
     positions, density = rebuild(like, leaves), jax.device_put(model.traced.density)
     size = int(np.clip(_VALUES_PER_CALL // model.footprint, 1, _MOST_POINTS_PER_CALL))
     pages = (np.arange(first, first + size) % len(x) for first in range(0, len(x), size))
-    values = np.concatenate([density.each(take(positions, page)) for page in pages])
+    results = (density.each(take(positions, page)) for page in pages)
+    values = np.concatenate(serving(model.functions, lambda: list(results), probes=True))
     return np.where(is_inside, values[: len(x)].astype(float), -np.inf)

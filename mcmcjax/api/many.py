@@ -91,9 +91,19 @@ def sample_many(
     settings = Settings(length, warmup, seed, thin, keep, progress, 1, reparameterize)
     alone = functools.partial(
         sample,
-        **{"init": init, "starts": starts, "kernel": kernel, "chains": chains, "ess": ess},
-        **{"draws": draws, "warmup": warmup, "max_evaluations": max_evaluations, "thin": thin},
-        **{"observe": observe, "keep": keep, "dtype": dtype, "reparameterize": reparameterize},
+        init=init,
+        starts=starts,
+        kernel=kernel,
+        chains=chains,
+        ess=ess,
+        draws=draws,
+        warmup=warmup,
+        max_evaluations=max_evaluations,
+        thin=thin,
+        observe=observe,
+        keep=keep,
+        dtype=dtype,
+        reparameterize=reparameterize,
         progress=False,
     )
     models, members = Models(dtype), []

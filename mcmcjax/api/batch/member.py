@@ -55,18 +55,17 @@ class Member(NamedTuple):
 
     def fit(self, record: Record, problems: tuple[Problem, ...], course: Course, cost: Cost) -> Fit:
         kept, later = record.kept, _LaterSampler(self, record, problems, course, cost)
-        is_draws = isinstance(kept, Draws)
         kept.release()
         return self._fit(
             record.layout,
-            draws=kept.values if is_draws else None,
-            stats=kept.stats if is_draws else {},
+            draws=kept.values if isinstance(kept, Draws) else None,
+            stats=kept.stats if isinstance(kept, Draws) else {},
             problems=list(problems),
             rejections={f.name.lower(): int(record.tally.faults[f]) for f in Fault if f},
             tuning=Tuning.of(*course),
             cost=cost,
             headline=f"{record.chains} chains × {record.length} draws of HarmonicHMC",
-            _table=None if is_draws else kept.table(None),
+            _table=None if isinstance(kept, Draws) else kept.table(None),
             _sampler=later,
             _extend=later.extend,
             _length=record.length,

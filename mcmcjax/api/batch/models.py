@@ -15,6 +15,7 @@ from mcmcjax.core.precision import working_precision
 from mcmcjax.tracing import casts
 from mcmcjax.tracing.fingerprint import fingerprint
 from mcmcjax.tracing.indices import has_indices
+from mcmcjax.tracing.jaxprs import forms
 from mcmcjax.tracing.program import Code, Program
 from mcmcjax.tracing.target import TracedTarget
 
@@ -83,7 +84,7 @@ def _with_numbers_captured(program: Program) -> Program:
     def opened(atom: Any) -> Any:
         if not (isinstance(atom, Literal) and is_continuous(atom.aval)):
             return atom
-        numbers[variable := Var(atom.aval)] = np.array(atom.val, atom.aval.dtype)
+        numbers[variable := Var(atom.aval)] = np.array(atom.val, forms([atom])[0].dtype)
         return variable
 
     equations = [each.replace(invars=list(map(opened, each.invars))) for each in jaxpr.eqns]

@@ -1,7 +1,7 @@
 """The one peak of each member, found by climbing from all its starts."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -72,7 +72,7 @@ def climbed(
     peaks = Peaks(z.copy(), np.full(is_open.shape, -np.inf), np.ones(is_open.shape), ~is_open)
 
     # Each point carries its member in a last coordinate, which has no slope and so never moves.
-    def evaluate(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def evaluate(points: Any) -> tuple[np.ndarray, np.ndarray]:
         own = points[:, -1].astype(int)
         factors = normals.factors[own]
         x = normals.centres[own] + np.matvec(factors, points[:, :-1])

@@ -113,7 +113,7 @@ class Programs:
         if precision.platform() == "cpu":
             _, size, dimension = chains.states.x.shape
             normals = np.zeros((len(self._seats), ROWS, size, dimension + 2))
-            for member in np.flatnonzero(steps):
+            for member in np.flatnonzero(steps).tolist():
                 self.rngs[member].standard_normal(out=normals[member, : steps[member]])
             drawn = normals[..., :-2], normals[..., -2:]
         # A member that waits must not lengthen the trajectories of those that move.

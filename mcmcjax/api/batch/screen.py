@@ -1,5 +1,7 @@
 """Whether a member's draws may lack a region. One that might is left to `sample`'s full survey."""
 
+from typing import Any
+
 import numpy as np
 
 from mcmcjax.adaptation.tails import probe_tails
@@ -74,15 +76,16 @@ def is_doubtful(
     if (spacing * draws.gradient.std(0) > 1).any() or abs(draws.log_density).max() > _HIGHEST_LEVEL:
         return True
 
-    def at(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def at(x: Any) -> tuple[np.ndarray, np.ndarray]:
         return programs.slopes(np.full(len(x), member), x)
 
-    def whitened(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def whitened(z: Any) -> tuple[np.ndarray, Any]:
         values, gradients = at(centre + covariance.forward(z))
         return values, covariance.pull(gradients)
 
     def states_at(positions: PyTree) -> Point:
-        return Point(x := layout.ravel(positions), *at(np.asarray(x)), layout)
+        x = layout.ravel(positions)
+        return Point(x, *at(x), layout)
 
     def gradients(x: np.ndarray) -> np.ndarray:
         values, slopes = at(x)
@@ -95,7 +98,13 @@ def is_doubtful(
     if Probe.of(whitened, some).ladder(bulk, bulk):
         return True
     window = Window(
-        take(draws, None), None, np.ones(1), np.ones((1, len(draws.x))), np.False_, 1.0, states_at
+        take(draws, None),
+        None,
+        np.ones(1),
+        np.ones((1, len(draws.x))),
+        np.array(False),
+        1.0,
+        states_at,
     )
     if rows.infos.n_steps.mean() < _FEW_STEPS and probe_tails(covariance, window):
         return True

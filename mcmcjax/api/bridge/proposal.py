@@ -101,7 +101,7 @@ class _Form(NamedTuple):
             return [self._part(z, self.frame)], np.ones(1)
         labels = self.clusters.log_parts(z).argmax(-1)
         counts = np.bincount(labels)
-        kept = np.flatnonzero(counts >= min(_LEAST_POINTS, counts.max()))
+        kept = np.flatnonzero(counts >= min(_LEAST_POINTS, int(counts.max())))
         parts = [self._part(z[labels == k], Dense(self.clusters.factors[k])) for k in kept]
         return parts, counts[kept] / counts[kept].sum()
 
