@@ -19,17 +19,19 @@ from mcmcjax.engine import batch
 from mcmcjax.engine.batch import ROWS
 from mcmcjax.engine.blocks import Rows
 from mcmcjax.engine.chains import Chains
+from mcmcjax.tracing.target import TracedTarget
 from mcmcjax.tracing.threads import in_thread
 
-_POINTS = 24  # of each member in one call
+_POINTS = 32  # of each member in one call
 _MOST_MEMBERS = {True: 64, False: 2048}  # by whether it runs on a CPU
-_MOST_STEPS_IN_MEMORY = 1024
+_COPIES = 16  # of a position, in a row and in the arrays that are computed from it
+MOST_ROWS = 12 * ROWS  # of a member, that the host holds before it thins them
 
 
 def batch_width(model: Model, chains: int, count: int, device: Any) -> int:
     """How many of `count` members one call takes, or zero if that would not fit in memory."""
     on_cpu = precision.platform() == "cpu"
-    rows = 4 * _MOST_STEPS_IN_MEMORY * chains * count_values(model.source.position)
+    rows = _COPIES * MOST_ROWS * chains * count_values(model.source.position)
     work = max(chains, _POINTS) * model.footprint + model.size + rows
     most = min(working_memory(device) // model.dtype.itemsize // work, _MOST_MEMBERS[on_cpu])
     # A CPU skips the places that are empty, so one width serves any count with one program.
@@ -58,17 +60,18 @@ class Programs:
 
     def __init__(
         self,
-        models: Sequence[Model],
+        targets: Sequence[TracedTarget],
+        layout: Layout,
         rngs: Sequence[np.random.Generator],
         width: int,
         compiler: Compiler,
     ) -> None:
-        self.count, self.rngs, self._compiler = len(models), rngs, compiler
-        self.layout = Layout.of(models[0].source.position)
+        self.count, self.rngs, self._compiler = len(targets), rngs, compiler
+        self.layout = layout
         self.evaluations, self.compile_seconds = np.zeros(self.count, int), 0.0
         self._seats = np.arange(width) % self.count
-        targets = jax.tree.map(lambda *leaves: np.array(leaves), *(m.traced for m in models))
-        self._targets = jax.device_put(take(targets, self._seats))
+        stacked = jax.tree.map(lambda *leaves: np.array(leaves), *targets)
+        self._targets = jax.device_put(take(stacked, self._seats))
 
     def prepare(self, chains: Chains) -> None:
         """Start to compile the transitions of such chains."""
@@ -110,7 +113,7 @@ class Programs:
         if precision.platform() == "cpu":
             _, size, dimension = chains.states.x.shape
             normals = np.zeros((len(self._seats), ROWS, size, dimension + 2))
-            for member in np.flatnonzero(steps):
+            for member in np.flatnonzero(steps).tolist():
                 self.rngs[member].standard_normal(out=normals[member, : steps[member]])
             drawn = normals[..., :-2], normals[..., -2:]
         # A member that waits must not lengthen the trajectories of those that move.
