@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import assert_normal, standard_normal
+from conftest import assert_mean, assert_normal, standard_normal
 
 import mcmcjax as mj
 from mcmcjax.core.kernel import Population
@@ -43,6 +43,7 @@ class Horowitz(mj.Kernel):
         return mj.accept(for_test, log_ratio, end, state._replace(momentum=self.on_rejection * p))
 
 
+@pytest.mark.slow
 def test_a_momentum_that_starts_at_rest_passes_and_one_that_is_not_reversed_fails():
     check_invariance(Horowitz(step_size=0.7), chains=3000, steps=20)
     with pytest.raises(AssertionError, match="invariant"):
@@ -118,6 +119,24 @@ def test_the_step_size_stays_within_its_bounds(bounds, nearest):
     assert fit.kernel.step_size == pytest.approx(nearest, rel=0.02)
     assert np.all((bounds[0] <= fit.tuning.step_size) & (fit.tuning.step_size <= bounds[1]))
     assert fit.tuning.transitions[fit.tuning.phase == "burn_in"].sum() < 1000
+
+
+def test_a_preconditioned_kernel_learns_the_covariance():
+    target = mj.targets.CorrelatedGaussian(4, smallest=1e-4, largest=1e4)
+    fit = mj.sample(target, np.zeros(4), kernel=mj.Preconditioned(Walk()), seed=1)
+    assert_mean(fit.draws**2, target.variance)
+    whitened = np.linalg.solve(target.covariance, np.asarray(fit.kernel.covariance))
+    assert np.abs(np.log(np.linalg.eigvals(whitened).real)).max() < np.log(2)
+
+
+@pytest.mark.slow
+def test_a_preconditioned_momentum_is_invariant_and_gets_the_map_of_a_funnel():
+    covariance = [[1.0, 0.3, -0.2], [0.3, 1.5, 0.1], [-0.2, 0.1, 0.8]]
+    check_invariance(mj.Preconditioned(Horowitz(), covariance=covariance), chains=3000, steps=20)
+    kernel = mj.Preconditioned(Horowitz(), gradient=True)
+    fit = mj.sample(mj.targets.Funnel(6), np.zeros(6), kernel=kernel, seed=1)
+    assert any("map" in event for event in fit.tuning.events)
+    assert_normal(fit.draws[..., 0], sd=3)
 
 
 def test_bad_bounds_are_named():

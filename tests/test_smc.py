@@ -94,6 +94,16 @@ def test_a_reference_that_does_not_cover_the_target_is_named():
         mj.smc(norm.logpdf, 0, reference=box, seed=1)
 
 
+@pytest.mark.slow
+def test_a_funnel_goes_through_the_learned_map():
+    def funnel(x):
+        return norm.logpdf(x[0], 0, 3) + norm.logpdf(x[1:], 0, jnp.exp(x[0] / 2)).sum()
+
+    fit = mj.smc(funnel, np.zeros(6), seed=1)
+    assert_evidence(fit, 0)
+    assert_row(fit, "x[0]", 0)
+
+
 def test_resampling_gives_each_its_due_within_one():
     rng = np.random.default_rng(0)
     log_weights = np.where(rng.random((3, 50)) < 0.3, -np.inf, rng.normal(0, 2, (3, 50)))

@@ -7,14 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from mcmcjax.adaptation.adapter import PerChain
 from mcmcjax.adaptation.covariance import principal_directions
+from mcmcjax.adaptation.step_size import StepSize
 from mcmcjax.adaptation.window import Phase, Window
 from mcmcjax.api.executor import Executor
 from mcmcjax.api.model import Model
 from mcmcjax.api.placement import Placement
 from mcmcjax.api.progress import Step
 from mcmcjax.core.arrays import PyTree, cast_floats, is_continuous, like, log_sum, take
-from mcmcjax.core.euclidean import EuclideanKernel
+from mcmcjax.core.euclidean import EuclideanKernel, inner_states
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.machine import one_blas_thread
@@ -32,6 +34,9 @@ _MIXED, _AMPLY_MIXED = 1.6, 1.15
 _LONGEST_STRIDE = 32  # in units of the kernel's memory
 _MOST_STAGES, _LEAST_GAP = 2000, 1e-10
 _PARTICLES_FOR_A_FIT = 512
+# Of the particles, that never moved at one β: enough to vary the step size, and to go on moving.
+_SOME_STUCK, _MANY_STUCK = 0.005, 0.02
+_FINEST_STEP = 0.05
 
 
 class Particles:
@@ -52,11 +57,11 @@ class Particles:
         self._target = jax.device_put(model.traced.replace(at_once=placement.at_once))
         kernel = cast_floats(kernel.with_static_loops(False), model.dtype)
         self.chains = self._first = Chains(self._new_seed(), kernel, None, placement.sharding)
-        self.evaluations = 0
+        self.evaluations, self._is_real = 0, all(map(is_continuous, jax.tree.leaves(position)))
         self.beta, self.log_evidences = 0.0, np.zeros(islands)
         self.stages: list[tuple[float, Tally]] = []
         self.origins = np.repeat(np.arange(islands), size // islands)  # each particle's island
-        self.has_mixed, self._stride = True, 1
+        self.has_mixed, self._stride, self._varies_steps = True, 1, False
 
     def start(self, reference: Any, draws: PyTree) -> float:
         """Take draws from the reference as the rows. Gives the share that the target allows."""
@@ -131,9 +136,10 @@ class Particles:
         """Fit the kernel to how each state differs from another of its chain, and so of its mode."""
         chains, partners = jax.device_get((self.chains, partners))
         states = jax.tree.map(lambda *pair: np.stack(pair), chains.states, partners)
+        states = cast_floats(states, float)
         infos = jax.tree.map(lambda v: np.zeros((2, *v.shape[1:]), v.dtype), self._blank_infos)
-        window = Window.of(cast_floats(states, float), infos, np.ones(2, bool), np.True_, 0.5)
-        adapter, kernel = chains.adapter.refit(chains.kernel, window)
+        window = Window.of(inner_states(states), infos, np.ones(2, bool), np.ones((), bool), 0.5)
+        adapter, kernel = chains.adapter.refit(chains.kernel, window._replace(states=states))
         kernel = jax.tree.map(_with_whitened_step, chains.kernel, kernel, is_leaf=_is_euclidean)
         tuning = adapter.begin(kernel, int(Phase.TUNE))
         adapter, kernel = like(tuning, (chains.adapter, chains.kernel))
@@ -145,19 +151,37 @@ class Particles:
         longest = _LONGEST_STRIDE * self.chains.kernel.memory(self.chains.dimension)
         while True:
             while len(rows) <= ROWS:
+                if self._varies_steps:
+                    # Half of the particles, at random, take the steps that a narrower mode needs.
+                    self._set_factors(np.maximum(self._rng.uniform(-1, 1, self.size), 0.0))
                 row, self.stats, tally = self._move(self._stride)
                 rows.append(row)
                 total = total.plus(tally)
             self.rows = _stacked(rows)
             time = _correlation_time(self.rows)
-            self.has_mixed = time <= _MIXED
+            x = _flat(self.rows.position)
+            stuck = (x == x[:, :1]).all((1, 2)).mean() if self._is_real else 0.0
+            self._varies_steps |= stuck > _SOME_STUCK
+            self.has_mixed = time <= _MIXED and stuck < _MANY_STUCK
             if self.has_mixed or 2 * self._stride > longest:
                 break
             rows, self._stride = rows[::2], 2 * self._stride
         if time < _AMPLY_MIXED:
             self._stride = max(self._stride // 2, 1)
         self.rows = take(self.rows, np.s_[:, 1:])
+        self._set_factors(np.zeros(self.size))
         return total
+
+    def _set_factors(self, exponents: np.ndarray) -> None:
+        """Shorten each particle's steps by a power of `_FINEST_STEP`. Only whole steps are tuned."""
+        own = cast_floats((_FINEST_STEP**exponents, 1.0 * (exponents == 0)), self.model.dtype)
+        factors, trusted = map(PerChain, own)
+
+        def varied(node: Any) -> Any:
+            return node.with_arrays(factors=factors, trusted=trusted) if _is_tuner(node) else node
+
+        adapter = jax.tree.map(varied, self.chains.adapter, is_leaf=_is_tuner)
+        self.chains = self.chains._replace(adapter=adapter)
 
     def _move(self, steps: int) -> tuple[Row, dict[str, np.ndarray], Tally]:
         self.chains, *results = self._run(annealing.move, self.chains, self._path, np.int32(steps))
@@ -202,6 +226,10 @@ def _correlation_time(rows: Row) -> float:
     return float(np.nan_to_num(times, nan=np.inf).max())
 
 
+def _is_tuner(node: Any) -> bool:
+    return isinstance(node, StepSize)
+
+
 def _is_euclidean(node: Any) -> bool:
     return isinstance(node, EuclideanKernel)
 
@@ -210,5 +238,6 @@ def _with_whitened_step(old: Any, new: Any) -> Any:
     """A refit keeps a step's length in x, but here the target has shrunk with the covariance."""
     if not _is_euclidean(old) or new.covariance is old.covariance:
         return new
-    largest = 2 * new.optimum(*new.covariance.shape)[0]
+    # Without gradients, pairs of rows show only a part of the spread.
+    largest = (2 if new.uses_gradient else 8) * new.optimum(*new.covariance.shape)[0]
     return new.with_arrays(step_size=np.minimum(old.step_size, largest))

@@ -21,14 +21,18 @@ from mcmcjax.core.constraint import Integer, Real
 from mcmcjax.core.kernel import State
 from mcmcjax.core.layout import Layout, named_leaves
 from mcmcjax.core.target import Target
-from mcmcjax.core.tempered import BroadNormal, reference_density
+from mcmcjax.core.tempered import BroadNormal, MappedNormal, reference_density
+from mcmcjax.core.transform import Transform
+from mcmcjax.core.triangular import Affine
 from mcmcjax.engine.landmarks import Landmarks
 from mcmcjax.kernels.automatic import automatic_kernel
+from mcmcjax.kernels.reparameterized import Reparameterized
 from mcmcjax.tracing.advice import explaining
 from mcmcjax.tracing.program import Program
 
 _PILOT_DRAWS, _PILOT_EVALUATIONS = 64, 2_000_000
 _LEAST_OVERLAP, _NARROWINGS = 0.05, (1, 2, 4, 8, 16, 32)
+_MAPPED_WIDTH = 2.0  # in standard deviations. A learned map means little far from its draws
 # These say that the pilot's chains were in trouble, and the others that the density is.
 _NO_OBSTACLE = "divergences", "multimodal", "not_converged", "stuck"
 
@@ -40,6 +44,7 @@ class Reference:
     density: BroadNormal | Program
     chains: Fit | None  # on the user's reference
     visited: Landmarks  # by the pilot, with axes (draw, chain, ...)
+    transform: Transform | None  # the nonlinear map that the pilot learned
     costs: list[Cost]
 
     @classmethod
@@ -52,10 +57,14 @@ class Reference:
                 raise ValueError(f"{name} is an unbounded integer, so give a prior as reference=.")
         pilot = _pilot(model, init, seeks_modes=given is None, seed=int(rng.integers(2**63)))
         visited = _visited(model, pilot, rng)
+        transform = pilot.kernel.transform if isinstance(pilot.kernel, Reparameterized) else None
         if given is None:
-            return cls(_broad_normal(model, visited), None, visited, [pilot.cost])
+            normal = (
+                _mapped_normal(transform, visited) if transform else _broad_normal(model, visited)
+            )
+            return cls(normal, None, visited, transform, [pilot.cost])
         chains = _chains_on(model, density, islands, int(rng.integers(2**63)))
-        return cls(density, chains, visited, [pilot.cost, chains.cost])
+        return cls(density, chains, visited, transform, [pilot.cost, chains.cost])
 
     def place(self, run: Particles, rng: np.random.Generator) -> None:
         """Give the particles their first rows."""
@@ -120,13 +129,23 @@ def _broad_normal(model: Model, visited: Landmarks) -> BroadNormal:
     return normal.replace(scale=np.maximum(normal.scale, abs(start - normal.mean)))
 
 
+def _mapped_normal(transform: Transform, visited: Landmarks) -> MappedNormal:
+    z = transform.inverse(visited.x.reshape(-1, visited.x.shape[-1]))
+    layers = jax.tree.leaves(transform, lambda node: isinstance(node, Affine))
+    volumes = [np.linalg.slogdet(each.matrix)[1] for each in layers if isinstance(each, Affine)]
+    return MappedNormal(z.mean(0), _MAPPED_WIDTH * z.std(0), transform, np.sum(volumes))
+
+
 def _draws_of_normal(
     model: Model, normal: BroadNormal, shape: tuple[int, ...], rng: np.random.Generator
 ) -> PyTree:
     """Exact draws, in which a discrete parameter is uniform."""
     origin = model.source.position
     z = rng.standard_normal((*shape, len(normal.mean)))
-    reals = jax.tree.leaves(Layout.of(origin).unravel(normal.mean + normal.scale * z))
+    x = normal.mean + normal.scale * z
+    if isinstance(normal, MappedNormal):
+        x = normal.transform.forward(x.reshape(-1, x.shape[-1])).reshape(x.shape)
+    reals = jax.tree.leaves(Layout.of(origin).unravel(x))
 
     def drawn(real: np.ndarray, constraint: Any, u: np.ndarray) -> np.ndarray:
         if is_continuous(u):

@@ -31,6 +31,7 @@ from mcmcjax.core.layout import Layout
 from mcmcjax.kernels.automatic import kernel_for
 from mcmcjax.kernels.harmonic import HarmonicHMC
 from mcmcjax.kernels.random_walk import RandomWalk
+from mcmcjax.kernels.reparameterized import Reparameterized
 from mcmcjax.tracing.advice import explaining_runtime_errors
 
 # With no count given, a run whose islands disagree is repeated with the next of these.
@@ -77,10 +78,11 @@ def smc(
         islands = next((k for k in _ISLANDS if counts[0] % k == 0), _ISLANDS[0])
         with settings.scope(model.dtype):
             start = Reference.of(model, init, reference, islands, rng)
-            earlier = start.costs
+            earlier, move = start.costs, kernel or _default_kernel(model)
+            move = Reparameterized(move, start.transform) if start.transform else move
             for count in counts:
                 since, size = time.perf_counter(), math.ceil(count / islands) * islands
-                run = Particles(model, kernel or _default_kernel(model), size, islands, rng)
+                run = Particles(model, move, size, islands, rng)
                 start.place(run, rng)
                 for step in run.steps():
                     bar.show(step)

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 
 from mcmcjax.core.arrays import Array, PyTree, Scalar
 from mcmcjax.core.constraint import Integer
+from mcmcjax.core.layout import Layout
 from mcmcjax.core.module import Module
 from mcmcjax.core.target import Density, LogDensity, Parameter
+from mcmcjax.core.transform import Transform
 
 
 class BroadNormal(Module):
@@ -36,6 +38,19 @@ class BroadNormal(Module):
             else:
                 total -= u.size * math.log(count)
         return total
+
+
+class MappedNormal(BroadNormal):
+    """The same for real parameters, where the normals are the z of a transform."""
+
+    transform: Transform
+    log_volume: Array  # the constant that the transform's log-Jacobian leaves out
+
+    def log_density(self, target: Density, position: PyTree) -> Array:
+        layout = Layout.of(position)
+        z = self.transform.inverse(layout.ravel(position))
+        log_jacobian = self.transform.log_jacobian(z) + self.log_volume
+        return super().log_density(target, layout.unravel(z)) - log_jacobian
 
 
 def reference_density(reference: BroadNormal | LogDensity, target: Density, u: PyTree) -> Array:

@@ -18,7 +18,7 @@ from mcmcjax.engine.landmarks import Landmarks
 
 # By whether the caller fixed the count. Then only errors too large to be well known are a problem.
 _LARGEST_ERROR, _LEAST_ESS = {False: 0.1, True: 0.3}, {False: 400, True: 50}
-_TOLERATED_SHARE = 0.002  # of transitions with a NaN gradient
+_TOLERATED_SHARE = 0.002  # of transitions that diverge, or meet a NaN gradient
 _APART = 0.4  # the share of a chain's draws that must lie beyond all particles
 _LEAST_MASS = 0.02  # of a lost mode, over the evidence
 _NORMAL_VOLUME = (2 * np.pi * np.e) ** 0.5
@@ -70,6 +70,13 @@ def _faulty_density(run: Particles) -> Problem | None:
             "nan_gradient",
             "The gradient is NaN or infinite where the density is finite.",
             describe.NAN_GRADIENT_REMEDY,
+        )
+    if (count := tally.faults[Fault.ENERGY_ERROR]) > _TOLERATED_SHARE * tally.steps * run.size:
+        return Problem(
+            "divergences",
+            f"{count} of {tally.steps * run.size} transitions at β = 1 diverged, so the particles "
+            "may miss a region where the density curves sharply.",
+            "Write a hierarchical model in its non-centred form, or use mj.sample and mj.evidence.",
         )
     return None
 
