@@ -227,12 +227,25 @@ def test_pymc_with_dates_missing_values_and_new_inputs():
     assert_normal(fit.predict(target=new, seed=1)["y"] - level[..., [1, 1, 0]])
     with pytest.raises(ValueError, match=r"'y' have shape \(6,\).*fit.predict"):
         mj.sample(new)
-    pm.set_data({"group": [1, 2, 0]}, model=model)
+    pm.set_data({"group": [2]}, coords={"day": days[:1]}, model=model)
     with pytest.raises(ValueError, match=r"[Ii]ndex"):
         fit.predict(target=mj.from_pymc(model))
 
     fit = mj.sample(mj.from_pymc(build(np.where(SEEN, Y, np.nan))), seed=0)
     assert_loo(fit.to_arviz(posterior_predictive=fit.predict()), GROUP[SEEN], Y[SEEN])
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:.*experimental")
+def test_pymc_with_named_dimensions():
+    pm, pmd = pytest.importorskip("pymc"), pytest.importorskip("pymc.dims")
+    with pm.Model(coords={"row": range(6)}):
+        mean = pmd.Normal("slope") * pmd.Data("x", 1.0 * GROUP, dims="row")
+        pmd.Normal("y", mean, 1, observed=pmd.Data("values", Y, dims="row"))
+        fit = mj.sample(mj.from_pymc(), seed=0)
+    tree = fit.to_arviz()
+    assert_same((tree["observed_data"]["y"].data, tree["constant_data"]["x"].data), (Y, GROUP))
+    assert_normal(fit.predict(seed=0)["y"] - fit.draws["slope"][..., None] * GROUP)
 
 
 def other(y):

@@ -11,12 +11,13 @@ import numpy as np
 
 from mcmcjax.api.call import Call
 from mcmcjax.api.checkpoint import restore
+from mcmcjax.api.checks.changes import find_changed_function
 from mcmcjax.api.each_draw import each_draw, precision_of
 from mcmcjax.api.fit import UNFINISHED, Fit
 from mcmcjax.api.generative import GenerativeTarget
 from mcmcjax.api.identity import identity
 from mcmcjax.api.model import Source, traceable_models
-from mcmcjax.api.sample import extendable_fit
+from mcmcjax.api.sample import as_target, extendable_fit
 from mcmcjax.api.sampler import Sampler
 from mcmcjax.api.settings import Length, Settings
 from mcmcjax.api.starts import Starts
@@ -58,7 +59,7 @@ def reopened(
     observe: Callable[[PyTree], PyTree] | None,
 ) -> Fit:
     """A loaded fit with its target, and with its sampler if that can be made again."""
-    target = target if isinstance(target, Target) else Target(target)
+    target = as_target(target, None, None)
     if kernel is not None:
         check_kernel(kernel)
     if not isinstance(call := (checkpoint.state or {}).get("call"), Call):
@@ -102,6 +103,8 @@ def reopened(
         with settings.scope(model.dtype):
             sampler = Sampler(model, starts, settings)
             restore(sampler, checkpoint.state["run"], checkpoint.groups)
+            if cause := find_changed_function(sampler.backend, sampler.run.chains):
+                raise ValueError(f"The stored run is of another model: {cause}")
             return dataclasses.replace(extendable_fit(sampler, None), cost=fit.cost)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from pymc.distributions.transforms import Ordered
 from pymc.pytensorf import constant_fold, extract_obs_data, reseed_rngs
 from pytensor.compile import SharedVariable
@@ -89,7 +90,8 @@ def stale_data(model: Any) -> dict[str, tuple[np.ndarray, tuple[int, ...]]]:
         if None not in rv.type.shape or (data := _value(model.rvs_to_values[rv])) is None:
             continue
         shape = _shape(rv)
-        if shape and any(new not in (1, old) for new, old in zip(shape, data.shape, strict=True)):
+        axes = zip(shape or (), data.shape, rv.type.shape, strict=False)
+        if shape and any(new != old and fixed is None for new, old, fixed in axes):
             stale[rv.name] = data, shape
     return stale
 
@@ -98,5 +100,6 @@ def _shape(rv: Any) -> tuple[int, ...] | None:
     """The shape with the data as they are now, unless only a run could tell it."""
     shared = (v for v in ancestors([rv]) if isinstance(v, SharedVariable) and hasattr(v, "ndim"))
     values = {v: v.type.make_constant(v.get_value(borrow=True)) for v in shared}
-    (shape,) = constant_fold([graph_replace(rv.shape, values, strict=False)], False)
+    shape = pt.as_tensor(rv, allow_xtensor_conversion=True).shape
+    (shape,) = constant_fold([graph_replace(shape, values, strict=False)], False)
     return tuple(map(int, shape)) if isinstance(shape, np.ndarray) else None
