@@ -10,6 +10,7 @@ from conftest import SIGMAS, assert_mean
 from scipy import special, stats
 
 import mcmcjax as mj
+from mcmcjax.api.generative import summed_out
 
 numpyro = pytest.importorskip("numpyro")
 dist, sample, plate = numpyro.distributions, numpyro.sample, numpyro.plate
@@ -104,14 +105,10 @@ def assert_exact(target):
     return pointwise
 
 
-@pytest.mark.parametrize(
-    "model",
-    [
-        mixture,
-        hidden_markov,
-        *(pytest.param(model, marks=slow) for model in (vector_mixture, two_levels, two_chains)),
-    ],
-)
+LARGER = hidden_markov, vector_mixture, two_levels, two_chains
+
+
+@pytest.mark.parametrize("model", [mixture, *(pytest.param(m, marks=slow) for m in LARGER)])
 def test_sums_draws_and_likelihoods_are_those_of_brute_force(model, x64):
     assert_exact(mj.from_numpyro(model, Y))
 
@@ -170,8 +167,7 @@ def test_a_sampled_mixture_has_its_labels():
     assert (fit.draws["double"] == 2 * fit.draws["z"]).all()
 
 
-@slow
 def test_a_kernel_that_moves_the_labels_keeps_them():
-    kernel = mj.Gibbs({"z": mj.Enumerate(), "shift": mj.HMC()})
-    fit = mj.sample(mj.from_numpyro(mixture, Y), kernel=kernel, seed=0)
-    assert set(fit.states.position) == {"shift", "z"}
+    target = mj.from_numpyro(mixture, Y)
+    assert summed_out(target, mj.Gibbs({"z": mj.Enumerate(), "shift": mj.HMC()})) is target
+    assert list(summed_out(target, mj.NUTS()).init) == ["shift"]
