@@ -20,7 +20,7 @@ import mcmcjax as mj
 from benchmarks.ess import by_mcmcjax
 from benchmarks.results import Results, option_parser
 
-CHAINS = 16
+CHAINS, PARTICLES = 16, 16_384
 
 
 def timed(function, *arguments):
@@ -136,7 +136,7 @@ def two_modes(x):
     return jnp.logaddexp(*parts)
 
 
-def regression(points=100, dimension=20):
+def regression(points=50, dimension=10):
     x, _ = logistic_data(points, dimension)
     y = np.random.default_rng(1).normal(x @ np.linspace(-1, 1, dimension))
     evidence = multivariate_normal.logpdf(y, np.zeros(points), np.eye(points) + 4 * x @ x.T)
@@ -148,6 +148,9 @@ EVIDENCE = {
     "regression": regression,
     "two_modes": lambda: (two_modes, 10.0, 5, 5 * float(norm.logpdf(10, 0, 101**0.5))),
 }
+# Of the peer at each temperature. With fewer, its error on the regression is mostly bias.
+MOVES = {"regression": (8,), "two_modes": (1, 3)}
+REPEATS = {"regression": 6, "two_modes": 24}
 
 
 def peer_smc(log_prior, log_likelihood, sd, dimension, particles, moves, leapfrogs):
@@ -185,7 +188,7 @@ def peer_smc(log_prior, log_likelihood, sd, dimension, particles, moves, leapfro
 
 
 def evidences(scale, seed):
-    """Since the error falls as 1/√time, the time to an error of 0.02 follows from any run."""
+    """The peer's time to reach our error assumes that its own falls as 1/√time."""
     for name, build in EVIDENCE.items():
         log_likelihood, sd, dimension, truth = build()
 
@@ -196,24 +199,26 @@ def evidences(scale, seed):
             def whole(x):
                 return log_prior(x) + log_likelihood(x)
 
-            options = {"reference": log_prior, "particles": 4096, "seed": seed}
+            options = {"reference": log_prior, "particles": PARTICLES, "seed": seed}
             return mj.smc(whole, np.zeros(size), **options).log_evidence
 
-        runs = {"ours": our_run}
-        for moves in 1, 3:
-            peer = peer_smc(log_prior, log_likelihood, sd, dimension, 4096, moves, 4)
+        runs, errors = {"ours": our_run}, []
+        for moves in MOVES[name]:
+            peer = peer_smc(log_prior, log_likelihood, sd, dimension, PARTICLES, moves, 4)
             runs[f"BlackJAX, {moves} moves"] = lambda seed, peer=peer: peer(jax.random.key(seed))
         for label, run in runs.items():
             _, cold = timed(run, 0)
-            seeds = range(1000 * seed + 1, 1000 * seed + 1 + int(12 * scale))
+            seeds = range(1000 * seed + 1, 1000 * seed + 1 + int(REPEATS[name] * scale))
             values, seconds = np.transpose([timed(run, each) for each in seeds])
             error = float(np.sqrt(np.mean((values - truth) ** 2)))
             result = {"error": error, "seconds": seconds.mean(), "cold": cold}
-            yield f"{name}, {label}", result | {"to_0.02": seconds.mean() * (error / 0.02) ** 2}
+            errors.append(error)
+            result["to_our_error"] = seconds.mean() * (error / errors[0]) ** 2
+            yield f"{name}, {label}", result
 
 
 def pressures(coefficients):
-    """At four wells, where (e^u·p′)′ = 0, p runs from 0 to 2, and u is a cosine series on a grid."""
+    """At four wells, where (e^u·p′)′ = 0, p runs from 0 to 2, and u is a cosine series."""
     size = len(coefficients)
     u = jax.scipy.fft.idct(jnp.pad(coefficients[:-1], (1, 0)), norm="ortho") * size**0.5
     resistance = jnp.exp(-u).reshape(5, -1).sum(1).cumsum()

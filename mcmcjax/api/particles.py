@@ -10,12 +10,22 @@ import numpy as np
 from mcmcjax.adaptation.adapter import PerChain
 from mcmcjax.adaptation.covariance import principal_directions
 from mcmcjax.adaptation.step_size import StepSize
+from mcmcjax.adaptation.trajectory import QUARTER_PERIOD
 from mcmcjax.adaptation.window import Phase, Window
 from mcmcjax.api.executor import Executor
 from mcmcjax.api.model import Model
 from mcmcjax.api.placement import Placement
 from mcmcjax.api.progress import Step
-from mcmcjax.core.arrays import PyTree, cast_floats, is_continuous, like, log_sum, take
+from mcmcjax.core.arrays import (
+    PyTree,
+    cast_floats,
+    count_chains,
+    evenly_spaced,
+    is_continuous,
+    like,
+    log_sum,
+    take,
+)
 from mcmcjax.core.euclidean import EuclideanKernel, inner_states
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.layout import Layout
@@ -26,10 +36,13 @@ from mcmcjax.engine.blocks import blank_rows
 from mcmcjax.engine.chains import Chains, initial_states
 from mcmcjax.engine.evidence import Tally
 from mcmcjax.engine.run import with_adapter
+from mcmcjax.kernels.automatic import kernel_for
+from mcmcjax.kernels.harmonic import HarmonicHMC
+from mcmcjax.kernels.random_walk import RandomWalk
 from mcmcjax.tracing.threads import serving
 
 ROWS = 4  # that each particle leaves at each β
-# Over five rows, the time that `_correlation_time` estimates is 1 for fresh draws and 3 for a random walk.
+# Over five rows, `_correlation_time` is 1 for fresh draws and 3 for a random walk.
 _MIXED, _AMPLY_MIXED = 1.6, 1.15
 _LONGEST_STRIDE = 32  # in units of the kernel's memory
 _MOST_STAGES, _LEAST_GAP = 2000, 1e-10
@@ -37,6 +50,12 @@ _PARTICLES_FOR_A_FIT = 512
 # Of the particles, that never moved at one β: enough to vary the step size, and to go on moving.
 _SOME_STUCK, _MANY_STUCK = 0.005, 0.02
 _FINEST_STEP = 0.05
+
+
+def particle_kernel(model: Model) -> Kernel:
+    """The move of the particles, when the user names none."""
+    hmc = HarmonicHMC(trajectory_length=QUARTER_PERIOD, jitter=0.25, frequency=1.0, max_steps=32)
+    return kernel_for(model.source.position, hmc if model.has_gradient else RandomWalk())
 
 
 class Particles:
@@ -127,23 +146,26 @@ class Particles:
         """
         x = _flat(self.rows.position)
         within = np.sqrt(x[:_PARTICLES_FOR_A_FIT].var(1).mean(0))
-        centres = np.nan_to_num((x[:, 0] - x[:, 0].mean(0)) / within, posinf=0, neginf=0)
-        some = centres[:: self.size // _PARTICLES_FOR_A_FIT or 1]
-        along = (centres @ principal_directions(some, 1)).reshape(self.islands, -1)
+        some = evenly_spaced(x[:, 0], _PARTICLES_FOR_A_FIT)
+        scale = np.where(within > 0, 1 / within, 0.0)
+        direction = scale * principal_directions((some - some.mean(0)) * scale, 1)[:, 0]
+        along = (x[:, 0] @ direction).reshape(self.islands, -1)
         return (along.argsort(1) + along.shape[1] * np.arange(self.islands)[:, None]).ravel()
 
     def _refit(self, partners: Any) -> None:
-        """Fit the kernel to how each state differs from another of its chain, and so of its mode."""
+        """Fit the kernel to how each state differs from another of its chain and mode."""
         chains, partners = jax.device_get((self.chains, partners))
-        states = jax.tree.map(lambda *pair: np.stack(pair), chains.states, partners)
-        states = cast_floats(states, float)
-        infos = jax.tree.map(lambda v: np.zeros((2, *v.shape[1:]), v.dtype), self._blank_infos)
+        pairs = evenly_spaced((chains.states, partners), 2 * _PARTICLES_FOR_A_FIT)
+        states = cast_floats(jax.tree.map(lambda *pair: np.stack(pair), *pairs), float)
+        shape = 2, count_chains(pairs)
+        infos = jax.tree.map(lambda v: np.zeros((*shape, *v.shape[2:]), v.dtype), self._blank_infos)
         window = Window.of(inner_states(states), infos, np.ones(2, bool), np.ones((), bool), 0.5)
         adapter, kernel = chains.adapter.refit(chains.kernel, window._replace(states=states))
         kernel = jax.tree.map(_with_whitened_step, chains.kernel, kernel, is_leaf=_is_euclidean)
         tuning = adapter.begin(kernel, int(Phase.TUNE))
         adapter, kernel = like(tuning, (chains.adapter, chains.kernel))
         self.chains = self.chains._replace(kernel=kernel, adapter=adapter)
+        self._set_factors(np.zeros(self.size))
 
     def _mix(self) -> Tally:
         """Move the particles, for twice as long again until they have forgotten where they were."""
@@ -173,7 +195,7 @@ class Particles:
         return total
 
     def _set_factors(self, exponents: np.ndarray) -> None:
-        """Shorten each particle's steps by a power of `_FINEST_STEP`. Only whole steps are tuned."""
+        """Scale each particle's step by a power of `_FINEST_STEP`. Only whole steps are tuned."""
         own = cast_floats((_FINEST_STEP**exponents, 1.0 * (exponents == 0)), self.model.dtype)
         factors, trusted = map(PerChain, own)
 
@@ -213,12 +235,12 @@ def _stacked(rows: list[Row]) -> Row:
 
 
 def _flat(rows: PyTree) -> np.ndarray:
-    return 1.0 * np.asarray(Layout.of(rows, batch_axes=2).ravel(rows))
+    return np.asarray(Layout.of(rows, batch_axes=2).ravel(rows), float)
 
 
 def _correlation_time(rows: Row) -> float:
     """In rows, of the slowest real coordinate within the chains, if each were an AR(1) process."""
-    some = take(rows, slice(None, None, len(rows.log_ratio) // (2 * _PARTICLES_FOR_A_FIT) or 1))
+    some = evenly_spaced(rows, 2 * _PARTICLES_FOR_A_FIT)
     # Ranks keep a few wild particles from deciding for all.
     ranks = some.log_ratio.ravel().argsort().argsort().reshape(some.log_ratio.shape)
     x = _flat([ranks, *filter(is_continuous, jax.tree.leaves(some.position))])

@@ -12,7 +12,7 @@ from mcmcjax.adaptation.ladder import REFERENCE_WIDTH, fitted_reference
 from mcmcjax.adaptation.window import Window
 from mcmcjax.api.fit import Cost, Fit
 from mcmcjax.api.model import Model
-from mcmcjax.api.particles import ROWS, Particles
+from mcmcjax.api.particles import ROWS, Particles, particle_kernel
 from mcmcjax.api.problems import SamplingError, SamplingWarning
 from mcmcjax.api.sample import sample
 from mcmcjax.api.settings import CPU_CHAINS
@@ -25,7 +25,6 @@ from mcmcjax.core.tempered import BroadNormal, MappedNormal, reference_density
 from mcmcjax.core.transform import Transform
 from mcmcjax.core.triangular import Affine
 from mcmcjax.engine.landmarks import Landmarks
-from mcmcjax.kernels.automatic import automatic_kernel
 from mcmcjax.kernels.reparameterized import Reparameterized
 from mcmcjax.tracing.advice import explaining
 from mcmcjax.tracing.program import Program
@@ -89,8 +88,8 @@ def _pilot(model: Model, init: PyTree, seeks_modes: bool, seed: int) -> Fit:
     """A short run on the target, which finds its scale and any fault of its density."""
     kernel = model.source.kernel
     if kernel is None and model.has_gradient and not seeks_modes:
-        # A named kernel compiles no jumps between modes.
-        kernel = automatic_kernel(model.source.position)
+        # It compiles no jumps, and takes no long trajectories, where chains sit in several modes.
+        kernel = particle_kernel(model)
     try:
         with warnings.catch_warnings(action="ignore", category=SamplingWarning):
             fit = sample(

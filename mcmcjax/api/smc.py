@@ -11,12 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from mcmcjax.adaptation.trajectory import QUARTER_PERIOD
 from mcmcjax.api.checks.islands import island_problems, island_table
 from mcmcjax.api.fit import Cost, Fit, axes_of
 from mcmcjax.api.generative import summed_out
-from mcmcjax.api.model import Model, Source, traceable_models
-from mcmcjax.api.particles import Particles
+from mcmcjax.api.model import Source, traceable_models
+from mcmcjax.api.particles import Particles, particle_kernel
 from mcmcjax.api.problems import SamplingError, SamplingWarning
 from mcmcjax.api.progress import Progress
 from mcmcjax.api.reference import Reference
@@ -28,9 +27,6 @@ from mcmcjax.core.arguments import whole_number
 from mcmcjax.core.arrays import PyTree, take
 from mcmcjax.core.kernel import Fault, Kernel, check_kernel
 from mcmcjax.core.layout import Layout
-from mcmcjax.kernels.automatic import kernel_for
-from mcmcjax.kernels.harmonic import HarmonicHMC
-from mcmcjax.kernels.random_walk import RandomWalk
 from mcmcjax.kernels.reparameterized import Reparameterized
 from mcmcjax.tracing.advice import explaining_runtime_errors
 
@@ -78,7 +74,7 @@ def smc(
         islands = next((k for k in _ISLANDS if counts[0] % k == 0), _ISLANDS[0])
         with settings.scope(model.dtype):
             start = Reference.of(model, init, reference, islands, rng)
-            earlier, move = start.costs, kernel or _default_kernel(model)
+            earlier, move = start.costs, kernel or particle_kernel(model)
             move = Reparameterized(move, start.transform) if start.transform else move
             for count in counts:
                 since, size = time.perf_counter(), math.ceil(count / islands) * islands
@@ -109,11 +105,6 @@ def _checked(particles: Any, reference: Any, kernel: Any) -> tuple[int, ...]:
                 f"smc takes a kernel of one chain at one temperature, got {type(kernel).__name__}."
             )
     return () if particles is None else (whole_number("particles", particles, _LEAST_PARTICLES),)
-
-
-def _default_kernel(model: Model) -> Kernel:
-    hmc = HarmonicHMC(trajectory_length=QUARTER_PERIOD, jitter=0.25, frequency=1.0, max_steps=32)
-    return kernel_for(model.source.position, hmc if model.has_gradient else RandomWalk())
 
 
 def _fit(run: Particles, seed: Any, cost: Cost, rng: np.random.Generator) -> Fit:

@@ -103,7 +103,7 @@ def _lost_mode(run: Particles, fit: Fit, visited: Landmarks) -> Problem | None:
         return None
     chain = np.where(is_apart, visited.log_density.mean(0), -np.inf).argmax()
     own, log_density = take(visited, np.s_[:, chain])
-    # The mass of a normal with this chain's spread. A short chain only shows that of few directions.
+    # The mass of a normal with this chain's spread. A short chain shows that of few directions.
     widths = np.linalg.svdvals(own - own.mean(0)) / len(own) ** 0.5
     widths = widths if 2 * layout.size <= len(own) else own.std(0)
     log_mass = log_density.mean() + np.log(widths[widths > 0] * _NORMAL_VOLUME).sum()
