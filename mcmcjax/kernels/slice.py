@@ -27,7 +27,6 @@ class _Sweep(NamedTuple):
     axis: Array
     tries: Array  # on this axis
     bracket: Bracket
-    depth: Array  # of the slice below the point, in log density
     first_tries: Array  # that lay on their slices
     fault: Array
 
@@ -43,22 +42,24 @@ class Slice(EuclideanKernel):
     uses_gradient = False
 
     def optimum(self, dimension: int) -> tuple[float, float]:
-        return 5.0, 0.3
+        return 5.5, 0.25
 
     def memory(self, dimension: int) -> float:
         return 2.0
 
     def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, SliceInfo]:
         dimension, dtype = state.x.size, state.x.dtype
+        heights, widths, offsets = noise.uniforms(3 * dimension, dtype).reshape(3, -1)
+        brackets = Bracket.placed(self.step_size / jnp.maximum(widths, 1 / _WIDEST), offsets)
+        each_axis = jnp.stack([*brackets, jnp.log(heights)], -1)
 
         # One loop over single tries lets each chain go on to its next axis without waiting.
         def one_try(loop: tuple[Array, _Sweep]) -> tuple[Array, _Sweep]:
             passes, sweep = loop
-            height, width, offset, place = noise.stream(passes).uniforms(4, dtype)
-            width = self.step_size / jnp.maximum(width, 1 / _WIDEST)
+            (place,) = noise.stream(passes).uniforms(1, dtype)
+            lower, upper, depth = jnp.take(each_axis, sweep.axis, axis=0, mode="clip")
             is_first, is_running = sweep.tries == 0, sweep.axis < dimension
-            bracket = select(is_first, Bracket.placed(width, offset), sweep.bracket)
-            depth = jnp.where(is_first, jnp.log(height), sweep.depth)
+            bracket = select(is_first, Bracket(lower, upper), sweep.bracket)
 
             t = bracket.point(place) * is_running
             tried = state.moved_to(target, sweep.point.x + t * self._column(sweep.axis, state.x))
@@ -71,13 +72,12 @@ class Slice(EuclideanKernel):
                 sweep.axis + (is_over & is_running),
                 jnp.where(is_over, 0, sweep.tries + 1),
                 bracket.shrunk_to(t),
-                depth,
                 sweep.first_tries + (hits & is_first),
                 jnp.maximum(sweep.fault, fault),
             )
 
         zero, none = jnp.zeros((), dtype), jnp.int32(0)
-        start = _Sweep(state, none, none, Bracket(zero, zero), zero, zero, jnp.int8(Fault.NONE))
+        start = _Sweep(state, none, none, Bracket(zero, zero), zero, jnp.int8(Fault.NONE))
         passes, end = jax.lax.while_loop(
             lambda loop: any_chain(loop[1].axis < dimension), one_try, (none, start)
         )
