@@ -73,13 +73,17 @@ PLAIN = {
 
 
 def ours(kernel, log_density, dimension, draws, seed):
-    """ESS a second of `sample`, warm-up included, and where its chains ended."""
+    """ESS a second of `mj.run`, and of `sample` with its checks. Also where the chains ended."""
     options = {"kernel": kernel, "chains": CHAINS, "seed": seed}
     mj.sample(log_density, np.zeros(dimension), draws=1, **options)
     fit = mj.sample(log_density, np.zeros(dimension), draws=draws, **options)
     ess, cost = by_mcmcjax({"x": fit.draws}), fit.cost
+    run = jax.jit(lambda key, *tuned: mj.run(key, tuned[0], log_density, tuned[1], draws)[1])
+    arguments = jax.random.key(seed), fit.kernel, fit.states
+    positions, seconds = timed(run.lower(*arguments).compile(), *arguments)
     rates = {
-        "ours": ess / cost.sampling_seconds,
+        "run": by_mcmcjax({"x": np.asarray(positions)}) / seconds,
+        "sample": ess / cost.sampling_seconds,
         "with_warmup": ess / (cost.sampling_seconds + cost.warmup_seconds),
     }
     return rates, fit.draws[:, -1]

@@ -132,7 +132,9 @@ def _mapped_normal(transform: Transform, visited: Landmarks) -> MappedNormal:
     z = transform.inverse(visited.x.reshape(-1, visited.x.shape[-1]))
     layers = jax.tree.leaves(transform, lambda node: isinstance(node, Affine))
     volumes = [np.linalg.slogdet(each.matrix)[1] for each in layers if isinstance(each, Affine)]
-    return MappedNormal(z.mean(0), _MAPPED_WIDTH * z.std(0), transform, np.sum(volumes))
+    return MappedNormal(
+        z.mean(0), _MAPPED_WIDTH * z.std(0), transform, np.asarray(sum(volumes), float)
+    )
 
 
 def _draws_of_normal(

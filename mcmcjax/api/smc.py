@@ -65,7 +65,8 @@ def smc(
     counts, began = _checked(particles, reference, kernel), time.perf_counter()
     target = summed_out(as_target(log_density, data, constraints), kernel)
     settings = Settings(Length(None, None, None), None, seed, 1, "draws", progress, 1, True)
-    source = Source(target, kernel, None, take(Starts.of(target, init, None, 1).positions, 0))
+    starts = Starts.of(target, init, None, max(counts, default=1))
+    source = Source(target, kernel, None, take(starts.positions, 0))
     rng = settings.generator()
     with explaining_runtime_errors(), Progress(progress) as bar:
         # The weights are differences of large log densities, so any device takes the wider type.

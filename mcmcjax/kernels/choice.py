@@ -78,7 +78,7 @@ class Choice(Cycle):
         for part in self.parts:
             one_step = functools.partial(update, part, noise, Target.of(target), state, {})
             infos |= jax.tree.map(jnp.zeros_like, jax.eval_shape(one_step)[1])
-        return ChoiceState(*state, infos)
+        return ChoiceState(state.position, state.log_density, state.blocks, infos)
 
     def share(self, uniform: Array) -> Self:
         shares = jnp.asarray(self.weights) / jnp.sum(self.weights)
@@ -92,16 +92,18 @@ class Choice(Cycle):
         noise, kernel = Noise(seed_of(key)), self
         if self.chosen is None:
             kernel = self.share(noise.stream(1).uniforms(1, np.float32)[0])
+        chosen: Any = kernel.chosen
 
         def apply(part: Any) -> tuple[ChoiceState, ChoiceInfo]:
             moved, own = update(part, noise.stream(0), Target.of(target), state, {})
             infos = like(state.infos | own, state.infos)
-            rate, *others = overall(own)[:-1]
-            info = ChoiceInfo(like(rate, state.log_density), *others, infos, kernel.chosen)
+            rate, accepted, fault, n_steps, _ = overall(own)
+            rate = like(rate, state.log_density)
+            info = ChoiceInfo(rate, accepted, fault, n_steps, infos, chosen)
             return moved._replace(infos=infos), info
 
         branches = [functools.partial(apply, part) for part in kernel.parts]
-        return jax.lax.switch(kernel.chosen, branches)
+        return jax.lax.switch(chosen, branches)
 
 
 class _TheChosen(EachBlock):
@@ -109,10 +111,9 @@ class _TheChosen(EachBlock):
 
     def update(self, kernel: Any, infos: ChoiceInfo) -> tuple[Self, Any]:
         adapter, tuned = super().update(kernel, infos)
-        old, new = zip(self.parts, kernel.kernels), zip(adapter.parts, tuned.kernels)  # noqa: B905
         kept = (
-            select(infos.chosen[0] == index, *pair)
-            for index, pair in enumerate(zip(new, old, strict=True))
+            select(infos.chosen[0] == i, (adapter.parts[i], tuned[i]), (part, kernel[i]))
+            for i, part in enumerate(self.parts)
         )
         parts, kernels = zip(*kept, strict=True)
         return self.with_arrays(parts=parts), kernel.with_kernels(kernels)

@@ -40,13 +40,13 @@ class EllipticalSlice(EllipticalKernel):
     step_size_bounds: ClassVar[tuple[float, float]] = 0.0, 2 * math.pi
 
     def optimum(self, dimension: int) -> tuple[float, float]:
-        return 2 * math.pi, 0.2
+        return 2 * math.pi, 0.125
 
     def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, SliceInfo]:
         dtype, (ellipse, depth) = state.x.dtype, self.ellipse(noise, state.x)
 
         # A chain that has hit tries the same angle again, which saves a select of its position.
-        def one_try(loop: tuple[Array, _Search]) -> tuple[Array, _Search]:
+        def one_try(loop: tuple[Any, _Search]) -> tuple[Any, _Search]:
             passes, search = loop
             (uniform,) = noise.stream(2 + passes).uniforms(1, dtype)
             angle = jnp.where(search.has_hit, search.angle, search.bracket.point(uniform))

@@ -54,7 +54,7 @@ class Slice(EuclideanKernel):
         each_axis = jnp.stack([*brackets, jnp.log(heights)], -1)
 
         # One loop over single tries lets each chain go on to its next axis without waiting.
-        def one_try(loop: tuple[Array, _Sweep]) -> tuple[Array, _Sweep]:
+        def one_try(loop: tuple[Any, _Sweep]) -> tuple[Any, _Sweep]:
             passes, sweep = loop
             (place,) = noise.stream(passes).uniforms(1, dtype)
             lower, upper, depth = jnp.take(each_axis, sweep.axis, axis=0, mode="clip")
