@@ -207,11 +207,13 @@ def test_it_keeps_every_digit_and_may_use_jax():
 
 
 @slow
-def test_separate_modes_get_their_weights():
+@pytest.mark.parametrize("kernel", [None, mj.Tempering()])
+def test_separate_modes_get_their_weights(kernel):
     def log_density(x):
         return np.logaddexp(normal((x - 2) / 0.1), normal((x + 2) / 0.1) + np.log(3))
 
-    fit = mj.sample(mj.from_function(log_density, vectorized=True), np.zeros(3), seed=1)
+    function = mj.from_function(log_density, vectorized=True)
+    fit = mj.sample(function, np.zeros(2), kernel=kernel, seed=1)
     assert_mean(fit.draws[..., 0] > 0, 0.25)
 
 

@@ -17,6 +17,9 @@ from mcmcjax.core.data import is_number_list
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.precision import FLOAT32, FLOAT64, working_precision
 from mcmcjax.core.target import Target
+from mcmcjax.kernels.automatic import kernel_for
+from mcmcjax.kernels.random_walk import RandomWalk
+from mcmcjax.kernels.tempering import Tempering
 from mcmcjax.tracing import casts, entries
 from mcmcjax.tracing.advice import explaining, is_from_python_function
 from mcmcjax.tracing.broadcasts import check_broadcasts
@@ -98,6 +101,11 @@ class Model:
         with working_precision(dtype):
             with explaining("The log density"):
                 traced = TracedTarget.of(target, position)
+            functions, kernel = traced.density.python_functions(), source.kernel
+            is_open = isinstance(kernel, Tempering) and kernel.kernel is None
+            if kernel and is_open and not all(each.has_gradient for each in functions):
+                kernel = kernel.replace(kernel=kernel_for(position, RandomWalk()))
+                source = dataclasses.replace(source, kernel=kernel)
             with explaining("The log density, or a function of the kernel,"):
                 traced = traced.for_kernel(source.kernel, target, position)
             with explaining("observe"):
@@ -107,7 +115,7 @@ class Model:
         opaque_values, probed = None, 0
         if traced.density.has_callback():
             opaque_values = casts.log_densities(traced.density, trial_positions(target, position))
-        if functions := traced.density.python_functions():
+        if functions:
             code = code_digest(*(source for each in functions for source in each.sources))
             opaque_values, probed = (opaque_values, code), len(opaque_values)
         source = dataclasses.replace(source, target=target, position=position)
