@@ -17,10 +17,13 @@ from mcmcjax.core.data import is_number_list
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.core.precision import FLOAT32, FLOAT64, working_precision
 from mcmcjax.core.target import Target
+from mcmcjax.kernels.automatic import kernel_for
+from mcmcjax.kernels.random_walk import RandomWalk
+from mcmcjax.kernels.tempering import Tempering
 from mcmcjax.tracing import casts, entries
-from mcmcjax.tracing.advice import explaining
+from mcmcjax.tracing.advice import explaining, is_from_python_function
 from mcmcjax.tracing.broadcasts import check_broadcasts
-from mcmcjax.tracing.fingerprint import digest
+from mcmcjax.tracing.fingerprint import code_digest, digest
 from mcmcjax.tracing.gradients import check_gradient
 from mcmcjax.tracing.indices import check_indices, trial_positions
 from mcmcjax.tracing.jaxprs import equations
@@ -28,6 +31,7 @@ from mcmcjax.tracing.overflow import check_overflow
 from mcmcjax.tracing.program import Program
 from mcmcjax.tracing.saturation import saturated
 from mcmcjax.tracing.target import TracedTarget, describe_kernel
+from mcmcjax.tracing.threads import PythonCode
 
 _VECTORS_OF_A_KERNEL = 16
 
@@ -54,6 +58,8 @@ def traceable_models(source: Source, dtype: Any) -> list[Model]:
             try:
                 models[candidate] = Model.of(source, candidate, models.get(FLOAT64))
             except (TypeError, ValueError, OverflowError) as error:  # such as a float32 carry
+                if is_from_python_function(error):
+                    raise
                 errors += [error] * (candidate in wanted)
     if not (usable := [models[candidate] for candidate in wanted if candidate in models]):
         raise errors[0]
@@ -81,6 +87,7 @@ class Model:
     exact: Program | None  # the density in float64, if it can be traced so
     rounded: tuple[np.ndarray, ...]  # entries of the data that came in float32, too coarsely
     opaque_values: Any  # the density at fixed points, if it calls Python code that no trace sees
+    probed: int = 0  # at how many points that has evaluated a Python function
 
     @classmethod
     def of(cls, source: Source, dtype: np.dtype, exact: Model | None = None) -> Self:
@@ -94,21 +101,38 @@ class Model:
         with working_precision(dtype):
             with explaining("The log density"):
                 traced = TracedTarget.of(target, position)
+            functions, kernel = traced.density.python_functions(), source.kernel
+            is_open = isinstance(kernel, Tempering) and kernel.kernel is None
+            if kernel and is_open and not all(each.has_gradient for each in functions):
+                kernel = kernel.replace(kernel=kernel_for(position, RandomWalk()))
+                source = dataclasses.replace(source, kernel=kernel)
             with explaining("The log density, or a function of the kernel,"):
                 traced = traced.for_kernel(source.kernel, target, position)
             with explaining("observe"):
                 recorded = recorded_program(source.observe, target, position)
         reference = exact.traced.density if exact else traced.density if dtype == FLOAT64 else None
         rounded = exact.rounded if exact else casts.already_rounded(given, traced.density)
-        opaque_values = None
+        opaque_values, probed = None, 0
         if traced.density.has_callback():
             opaque_values = casts.log_densities(traced.density, trial_positions(target, position))
+        if functions:
+            code = code_digest(*(source for each in functions for source in each.sources))
+            opaque_values, probed = (opaque_values, code), len(opaque_values)
         source = dataclasses.replace(source, target=target, position=position)
-        return cls(source, dtype, traced, recorded, reference, rounded, opaque_values)
+        return cls(source, dtype, traced, recorded, reference, rounded, opaque_values, probed)
 
     @property
     def target(self) -> Target:
         return self.source.target
+
+    @functools.cached_property
+    def functions(self) -> tuple[PythonCode, ...]:
+        """The results of `from_function` that the density calls."""
+        return self.traced.density.python_functions()
+
+    @property
+    def has_gradient(self) -> bool:
+        return all(function.has_gradient for function in self.functions)
 
     @functools.cached_property
     def size(self) -> int:
@@ -137,7 +161,7 @@ class Model:
     def saturated(self) -> Program | None:
         """The density without overflow and underflow, if it can have any."""
         with working_precision(self.dtype):
-            return saturated(self.traced.density)
+            return None if self.functions else saturated(self.traced.density)
 
     def check(self) -> bool:
         """Refuse a density that JAX would read otherwise than it is meant.
@@ -146,7 +170,7 @@ class Model:
         """
         check_broadcasts(self.traced.density, self.target)
         positions = trial_positions(self.target, self.source.position)
-        if self.dtype == FLOAT64:
+        if self.dtype == FLOAT64 and not self.functions:
             check_overflow(self.traced.density, self.target, positions)
         if self.traced.gradient and getattr(self.source.kernel, "uses_gradient", True):
             check_gradient(self.traced.density, self.traced.gradient, positions)

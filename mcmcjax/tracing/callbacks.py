@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from mcmcjax.tracing.jaxprs import bind, forms
+from mcmcjax.tracing.threads import PythonCode
 
 CALLBACKS = ("pure_callback", "io_callback")
 _WORD = np.dtype("uint32")
@@ -35,8 +36,9 @@ def in_full_precision(equation: JaxprEqn) -> JaxprEqn:
     @jax.jit
     def call(*arguments: jax.Array) -> list[jax.Array]:
         words = [_to_words(a) if _is_wide(a.dtype) else a for a in arguments]
-        # Words have no derivative. With the arguments beside them, taking one is still an error.
-        answers = bind(equation, [*words, *arguments], callback=callback, result_avals=results)
+        # Words have no derivative. With empty slices beside them, taking one is still an error.
+        empty = [a.ravel()[:0] for a in arguments]
+        answers = bind(equation, [*words, *empty], callback=callback, result_avals=results)
         return [
             _from_words(answer, aval.dtype) if _is_wide(aval.dtype) else answer
             for answer, aval in zip(answers, outputs, strict=True)
@@ -44,6 +46,14 @@ def in_full_precision(equation: JaxprEqn) -> JaxprEqn:
 
     (wrapped,) = jax.make_jaxpr(call)(*inputs).eqns
     return wrapped.replace(invars=equation.invars, outvars=equation.outvars)
+
+
+def python_code(equation: JaxprEqn) -> PythonCode | None:
+    """The result of `from_function` that an equation calls back, if any."""
+    called = equation.params.get("callback")
+    for name in "callback", "callback_func", "function":  # our wrapper, JAX's, and ours again
+        called = getattr(called, name, called)
+    return called if isinstance(called, PythonCode) else None
 
 
 @dataclasses.dataclass(frozen=True)
