@@ -146,6 +146,5 @@ def _log_densities(model: Model, x: np.ndarray) -> np.ndarray:
     positions, density = rebuild(like, leaves), jax.device_put(model.traced.density)
     size = int(np.clip(_VALUES_PER_CALL // model.footprint, 1, _MOST_POINTS_PER_CALL))
     pages = (np.arange(first, first + size) % len(x) for first in range(0, len(x), size))
-    results = (density.each(take(positions, page)) for page in pages)
-    values = np.concatenate(serving(model.functions, lambda: list(results), probes=True))
+    values = np.concatenate([density.each(take(positions, page)) for page in pages])
     return np.where(is_inside, values[: len(x)].astype(float), -np.inf)
