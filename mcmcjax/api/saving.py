@@ -11,12 +11,13 @@ import numpy as np
 
 from mcmcjax.api.call import Call
 from mcmcjax.api.checkpoint import restore
+from mcmcjax.api.checks.changes import find_changed_function
 from mcmcjax.api.each_draw import each_draw, precision_of
 from mcmcjax.api.fit import UNFINISHED, Fit
 from mcmcjax.api.generative import GenerativeTarget
 from mcmcjax.api.identity import identity
 from mcmcjax.api.model import Source, traceable_models
-from mcmcjax.api.sample import extendable_fit
+from mcmcjax.api.sample import as_target, extendable_fit
 from mcmcjax.api.sampler import Sampler
 from mcmcjax.api.settings import Length, Settings
 from mcmcjax.api.starts import Starts
@@ -42,7 +43,7 @@ def save(fit: Fit, path: Any) -> None:
             run = identity(sampler.model, sampler.starts, sampler.settings)
     else:
         chains = len(next(iter(jax.tree.leaves(fit.draws)), [None]))
-        run = {"release": release(), "chains": chains, "seed": plain_seed(fit.seed)}
+        run = {"release": release(), "model": None, "chains": chains, "seed": plain_seed(fit.seed)}
     checkpoint = checkpoint_of(fit)
     if jax.process_index() == 0:
         store.save(run, checkpoint, finished=UNFINISHED not in fit.problems)
@@ -58,7 +59,7 @@ def reopened(
     observe: Callable[[PyTree], PyTree] | None,
 ) -> Fit:
     """A loaded fit with its target, and with its sampler if that can be made again."""
-    target = target if isinstance(target, Target) else Target(target)
+    target = as_target(target, None, None)
     if kernel is not None:
         check_kernel(kernel)
     if not isinstance(call := (checkpoint.state or {}).get("call"), Call):
@@ -66,12 +67,14 @@ def reopened(
         reason = reason if stored["release"] != release() else "it has no state of a sampler"
         return _read_only(fit, _matched_by_density(fit, target), reason)
 
-    if isinstance(target, GenerativeTarget) and set(target.init) != set(call.form or ()):
-        target = target.marginal()
-    options = (stored[name] for name in ("thin", "keep"))
-    length = Length(*(stored[name] for name in Length._fields))
+    if isinstance(target, GenerativeTarget) and isinstance(call.form, dict):
+        target = target if set(target.init) == set(call.form) else target.marginal()
     settings = Settings(
-        length, stored["warmup"], fit.seed, *options, None, None, stored["reparameterize"]
+        Length(*(stored[name] for name in Length._fields)),
+        seed=fit.seed,
+        progress=None,
+        devices=None,
+        **{name: stored[name] for name in ("warmup", "thin", "keep", "reparameterize")},
     )
     with settings.scope():
         try:
@@ -100,6 +103,8 @@ def reopened(
         with settings.scope(model.dtype):
             sampler = Sampler(model, starts, settings)
             restore(sampler, checkpoint.state["run"], checkpoint.groups)
+            if cause := find_changed_function(sampler.backend, sampler.run.chains):
+                raise ValueError(f"The stored run is of another model: {cause}")
             return dataclasses.replace(extendable_fit(sampler, None), cost=fit.cost)
 
 
