@@ -4,7 +4,8 @@
 
 The data sets are drawn from the prior, so the ranks of the true parameters must be uniform.
 Each sampler has a process of its own. "Cold" is its first pass, with compiling, and "warm" a
-second pass on new data.
+second pass on new data. "numpyro" reuses one `MCMC` object, which still compiles in every run, and
+"numpyro_jit" has the whole run under `jax.jit`.
 """
 
 import multiprocessing

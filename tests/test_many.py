@@ -100,6 +100,8 @@ def test_a_wrong_call_names_its_member():
         mj.sample_many(normal, INIT, data=[DATA[0], {"mean": 0.0}])
     with pytest.raises(ValueError, match=r"(?s)axis of length 2.*member 1"):
         mj.sample_many(lambda x, i: -(x[i] ** 2).sum(), INIT, data=[[0, 1], [1, 2]])
+    with pytest.raises(ValueError, match="covariance is for 3 coordinates"):
+        mj.sample_many(normal, INIT, data=DATA, kernel=mj.HMC(covariance=np.eye(3)))
     assert mj.sample_many(normal, INIT, data=[]) == []
 
 

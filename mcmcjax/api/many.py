@@ -7,7 +7,7 @@ import itertools
 import math
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -126,13 +126,17 @@ def sample_many(
 
     shows = is_watched() if progress is None else progress
     try:
-        with tqdm(total=len(members), unit="fit", leave=False, disable=not shows) as bar:
-            for finished in _in_batches(members, deadline):
+        with (
+            tqdm(total=len(members), unit="fit", leave=False, disable=not shows) as bar,
+            contextlib.closing(_in_batches(members, deadline)) as batches,
+        ):
+            for finished in batches:
                 fits |= finished
                 bar.update(len(finished))
             for index, member in enumerate(members):
                 if index not in fits and not deadline.has_passed():
-                    fits[index] = _on_its_own(member, alone, deadline)
+                    with _naming(index):
+                        fits[index] = _on_its_own(member, alone, deadline, is_first=not fits)
                     bar.update()
     except KeyboardInterrupt:
         raise Interrupted(with_the_rest(UNFINISHED)) from None
@@ -140,7 +144,7 @@ def sample_many(
     return results
 
 
-def _in_batches(members: list[Member], deadline: Deadline) -> Iterator[dict[int, Fit]]:
+def _in_batches(members: list[Member], deadline: Deadline) -> Generator[dict[int, Fit]]:
     """The fits that each batch finishes. On a CPU, each core takes a batch at a time."""
     models = {i: own.model for i, own in enumerate(members) if _can_join_a_batch(own)}
     threads, is_over = count_cores() if platform() == "cpu" else 1, threading.Event()
@@ -188,7 +192,9 @@ def _can_join_a_batch(member: Member) -> bool:
     return is_real and is_automatic and is_small and can_share(model) and not needs_checks
 
 
-def _on_its_own(member: Member, alone: Callable[..., Fit], deadline: Deadline) -> Fit:
+def _on_its_own(
+    member: Member, alone: Callable[..., Fit], deadline: Deadline, is_first: bool
+) -> Fit:
     try:
         with warnings.catch_warnings(action="ignore", category=SamplingWarning):
             return alone(member.target, seed=member.settings.seed, max_seconds=deadline.left())
@@ -196,6 +202,9 @@ def _on_its_own(member: Member, alone: Callable[..., Fit], deadline: Deadline) -
         return error.fit
     except ValueError as error:
         kind: Kind = "non_finite" if isinstance(error, UnusableStart) else "unfinished"
+        # Until there is a fit to lose, any other error is taken for that of a wrong call.
+        if is_first and kind == "unfinished":
+            raise
         return member.failed(Problem(kind, str(error), "This member has no draws."))
 
 
