@@ -1,17 +1,26 @@
 """Markov chain Monte Carlo on JAX: give `sample` a log density, get many chains."""
 
 from mcmcjax import constraints, diagnostics, targets
+from mcmcjax.api.evidence import evidence
 from mcmcjax.api.fit import Fit
+from mcmcjax.api.many import sample_many
+from mcmcjax.api.predictive import prior_predictive
 from mcmcjax.api.problems import Interrupted, Problem, SamplingError, SamplingWarning
 from mcmcjax.api.pure import run, warmup
 from mcmcjax.api.sample import sample
+from mcmcjax.api.smc import smc
 from mcmcjax.api.storage import load
-from mcmcjax.core.kernel import Info, Kernel, State, accept
+from mcmcjax.core.kernel import Info, Kernel, Population, State, accept
 from mcmcjax.core.target import Target
 from mcmcjax.core.version import VERSION as __version__
-from mcmcjax.interop import from_numpyro, from_pymc
+from mcmcjax.interop import from_function, from_numpyro, from_pymc
 from mcmcjax.kernels.barker import Barker
+from mcmcjax.kernels.choice import Choice
 from mcmcjax.kernels.conditional import Conditional
+from mcmcjax.kernels.crank_nicolson import CrankNicolson
+from mcmcjax.kernels.cycle import Cycle
+from mcmcjax.kernels.elliptical_slice import EllipticalSlice
+from mcmcjax.kernels.ensemble import Ensemble
 from mcmcjax.kernels.enumerate import Enumerate
 from mcmcjax.kernels.gibbs import Gibbs
 from mcmcjax.kernels.halving import HalvingHMC
@@ -21,7 +30,9 @@ from mcmcjax.kernels.independence import Independence
 from mcmcjax.kernels.mala import MALA
 from mcmcjax.kernels.metropolis_hastings import MetropolisHastings
 from mcmcjax.kernels.nuts import NUTS
+from mcmcjax.kernels.preconditioned import Preconditioned
 from mcmcjax.kernels.random_walk import RandomWalk
+from mcmcjax.kernels.slice import Slice
 from mcmcjax.kernels.tempering import Tempering
 from mcmcjax.store import StoreError
 
@@ -33,7 +44,12 @@ __all__ = [
     "MALA",
     "NUTS",
     "Barker",
+    "Choice",
     "Conditional",
+    "CrankNicolson",
+    "Cycle",
+    "EllipticalSlice",
+    "Ensemble",
     "Enumerate",
     "Fit",
     "Gibbs",
@@ -44,10 +60,13 @@ __all__ = [
     "Interrupted",
     "Kernel",
     "MetropolisHastings",
+    "Population",
+    "Preconditioned",
     "Problem",
     "RandomWalk",
     "SamplingError",
     "SamplingWarning",
+    "Slice",
     "State",
     "StoreError",
     "Target",
@@ -56,13 +75,18 @@ __all__ = [
     "accept",
     "constraints",
     "diagnostics",
+    "evidence",
+    "from_function",
     "from_numpyro",
     "from_pymc",
     "load",
     "plot",
+    "prior_predictive",
     "run",
     "sample",
+    "sample_many",
     "scaling",
+    "smc",
     "targets",
     "testing",
     "warmup",

@@ -19,6 +19,7 @@ from mcmcjax.api.status import Status
 from mcmcjax.api.survey.sketch import Sketch
 from mcmcjax.api.survey.survey import Survey
 from mcmcjax.core.arrays import rebuild
+from mcmcjax.core.autoregressive import Autoregressive
 from mcmcjax.core.field import Field, Level, SparseRoot
 from mcmcjax.core.machine import fetch
 from mcmcjax.core.mixture import Mixture
@@ -33,7 +34,7 @@ RECORDS = (
     *(Goal, Length, Problem, Remedies, Status, Sums, Tally),
     *(Landmarks, Mixture, Sketch, Survey),
     *(Affine, Effects, Leading, Scaled, Composed, Conditional, Group, Searches, Warp),
-    *(Diagonal, Field, Level, SparseRoot),
+    *(Autoregressive, Diagonal, Field, Level, SparseRoot),
 )
 
 
