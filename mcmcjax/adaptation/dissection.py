@@ -6,7 +6,7 @@ Each level is two batched matrix products, so applying the root needs no sequent
 import collections
 
 import numpy as np
-from scipy import sparse
+lazy from scipy import sparse
 
 from mcmcjax.core.field import Level, SparseRoot
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy import sparse
+lazy from scipy import sparse
 
 from mcmcjax.adaptation.covariance import principal_directions
 from mcmcjax.adaptation.dissection import sparse_root

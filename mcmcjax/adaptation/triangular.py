@@ -5,7 +5,7 @@ import enum
 from typing import NamedTuple
 
 import numpy as np
-from scipy import integrate
+lazy from scipy import integrate
 
 from mcmcjax.adaptation import any_priors, covariance, field, normal_priors
 from mcmcjax.adaptation.scales import DENSE_LIMIT, Group, Scale, find_scales
@@ -18,6 +18,7 @@ from mcmcjax.adaptation.training import (
     stiffness,
 )
 from mcmcjax.core.arrays import Array
+from mcmcjax.core.field import Field
 from mcmcjax.core.preconditioner import Preconditioner
 from mcmcjax.core.transform import Composed, Transform
 from mcmcjax.core.triangular import Leading
@@ -95,10 +96,17 @@ def learn(
         found = is_large and field.fit(gradients, draws, is_scalar, present.transform, rng)
         return Learned(found, []) if found else None
 
-    # A field's map holds near the draws only, so it comes second where a scale may have a neck.
-    may_have_a_neck = any(spread(draws.x[:, s.scale]) > _LEAST_SD_OF_A_NECK for s in scales)
+    # A field's map holds near the draws only, so it comes second if a small group may have a neck.
+    may_have_a_neck = any(
+        spread(draws.x[:, s.scale]) > _LEAST_SD_OF_A_NECK and 2 * len(s.members) < size
+        for s in scales
+    )
     attempts = [for_groups, for_a_field]
-    for attempt in attempts if size <= DENSE_LIMIT or may_have_a_neck else attempts[::-1]:
+    if isinstance(present.transform, Field):
+        attempts = [for_a_field]
+    elif size > DENSE_LIMIT and not may_have_a_neck:
+        attempts.reverse()
+    for attempt in attempts:
         with contextlib.suppress(np.linalg.LinAlgError):
             if (learned := attempt()) and _is_finite(learned.transform, draws.x):
                 return learned

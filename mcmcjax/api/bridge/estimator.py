@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, special
+lazy from scipy import optimize, special
 
 from mcmcjax.diagnostics import mcse
 from mcmcjax.diagnostics.quantities import SHORT_CHAIN

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
-from scipy.cluster import vq
+lazy from scipy.cluster import vq
 
 from mcmcjax.adaptation.skew import fit_warp
 from mcmcjax.core.arrays import Array, Scalar, cast_floats, evenly_spaced, log_sum
