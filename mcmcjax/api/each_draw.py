@@ -87,7 +87,9 @@ def _batch_size(program: Program, count: int) -> int:
     if precision.platform() != "cpu":
         values = working_memory(jax.local_devices()[0]) // 16
     jaxpr = program.code.jaxpr
-    passed = sum(form.size for form in (*jaxpr.in_avals[len(program.constants) :], *jaxpr.out_avals))
+    passed = sum(
+        form.size for form in (*jaxpr.in_avals[len(program.constants) :], *jaxpr.out_avals)
+    )
     most = min(values // max(program.size, passed, 1), _MOST_DRAWS_PER_BATCH, count)
     return 1 << max(most.bit_length() - 1, 0)
 

@@ -150,7 +150,7 @@ class Fit:
 
     @property
     def log_evidence(self) -> float | None:
-        """The log of the density's integral, from `smc` or `Tempering` with a normalised reference."""
+        """The log of the density's integral, from `smc`, or `Tempering` with a reference."""
         return self.tempering.log_evidence if self.tempering else None
 
     @property

@@ -94,7 +94,7 @@ def _of_function(
 
     def at(data: PyTree, row: tuple[np.ndarray, PyTree]) -> PyTree:
         words, params = row
-        key = jax.random.wrap_key_data(words, impl="threefry2x32")
+        key = jax.random.wrap_key_data(jnp.asarray(words), impl="threefry2x32")
         result = _call(function, data, (key, params))
         if not jax.tree.leaves(result):
             raise ValueError("f must return an array, or a pytree of arrays.")

@@ -115,7 +115,7 @@ def _marks(equation: JaxprEqn, inputs: list[_Value]) -> list[Any]:
     if name.startswith("cum"):
         return [marks[0].max(settings["axis"], keepdims=True, initial=0)]
     if name == "dot_general":
-        return [_product(*marks, settings["dimension_numbers"])]
+        return [_product(marks[0], marks[1], settings["dimension_numbers"])]
     if name == "cholesky":
         return [marks[0].max((-2, -1), keepdims=True)]
     if name == "triangular_solve":

@@ -43,7 +43,7 @@ def path(table: Array, uniforms: Array, axis: int) -> Array:
     steps, uniforms = _steps(table, axis), jnp.moveaxis(uniforms, axis, 0)
     sums = _forward(steps)[1:]
 
-    def back(ahead: Array, row: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+    def back(ahead: jax.Array, row: tuple[Array, Array, Array]) -> tuple[jax.Array, Array]:
         so_far, step, uniform = row
         drawn = choice(so_far + ahead, uniform)
         return jnp.take_along_axis(step, drawn[None, None], axis=1, mode="clip")[:, 0], drawn
@@ -67,7 +67,7 @@ def _alternated(pairs: Array) -> Array:
 def _forward(steps: Array) -> Array:
     """The log weight of all paths to each value, before the first step and after each."""
 
-    def advance(sums: Array, step: Array) -> tuple[Array, Array]:
+    def advance(sums: jax.Array, step: Array) -> tuple[jax.Array, jax.Array]:
         following = jax.nn.logsumexp(sums[:, None] + step, 0)
         return following, following
 

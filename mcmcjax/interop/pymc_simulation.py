@@ -99,7 +99,7 @@ def stale_data(model: Any) -> dict[str, tuple[np.ndarray, tuple[int, ...]]]:
 def _shape(rv: Any) -> tuple[int, ...] | None:
     """The shape with the data as they are now, unless only a run could tell it."""
     shared = (v for v in ancestors([rv]) if isinstance(v, SharedVariable) and hasattr(v, "ndim"))
-    values = {v: v.type.make_constant(v.get_value(borrow=True)) for v in shared}
+    values: dict[Any, Any] = {v: v.type.make_constant(v.get_value(borrow=True)) for v in shared}
     shape = pt.as_tensor(rv, allow_xtensor_conversion=True).shape
     (shape,) = constant_fold([graph_replace(shape, values, strict=False)], False)
     return tuple(map(int, shape)) if isinstance(shape, np.ndarray) else None

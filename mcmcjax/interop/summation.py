@@ -187,7 +187,7 @@ class Summed(Joint):
     def _summed(self, terms: Values) -> Values:
         table = self._table(terms)
         if self.time_axis is None:
-            total = jax.nn.logsumexp(table, 0)
+            total: Array = jax.nn.logsumexp(table, 0)
         else:
             total = markov.log_total(table, self.time_axis)
         others = {name: term[0] for name, term in terms.items() if name not in self.cells}
