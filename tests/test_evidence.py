@@ -43,7 +43,13 @@ def test_the_error_of_a_bridge_is_calibrated_for_correlated_draws():
 
 def test_a_proposal_is_the_normalised_density_of_its_draws():
     rng, matrix = np.random.default_rng(0), np.array([[3.0, 0], [1, 2]])
-    learned = Learned(Composed((Affine(np.ones(2), matrix, np.linalg.inv(matrix)),)), None, None)
+    learned = Learned(
+        Composed(
+            (Affine(np.ones(2), matrix, np.linalg.inv(matrix), np.linalg.slogdet(matrix)[1]),)
+        ),
+        None,
+        None,
+    )
     points = rng.normal(size=(2000, 2)) + 5 * rng.integers(2, size=(2000, 1))
     proposal = Proposal.of(points, learned, rng)
     x = proposal.draw(rng, 20_000, 2)

@@ -173,7 +173,7 @@ def test_a_map_from_draws_that_missed_the_neck_holds_there(dimension, x64):
     assert z[:, 1:].std() == pytest.approx(1, abs=5 / (2 * z[:, 1:].size) ** 0.5)
     np.testing.assert_allclose(transform.forward(z), deep, atol=1e-9)
     volumes = [np.linalg.slogdet(jax.jacobian(transform.forward)(each))[1] for each in z[:2]]
-    assert np.diff(transform.log_jacobian(z[:2])) == pytest.approx(np.diff(volumes))
+    assert transform.log_jacobian(z[:2]) == pytest.approx(volumes)
 
 
 def local_level(p, y):
@@ -191,6 +191,7 @@ def test_a_long_random_walk_is_whitened_given_its_scale_and_resumes(tmp_path):
     fit = call(store=tmp_path / "run")
     assert "whitens 600 entries of x given s" in " ".join(fit.tuning.events)
     assert gradients(fit) < 100_000
+    found = mj.evidence(fit, seed=0)
 
     def log_likelihood(s):
         mean, variance, total = 0.0, 4.0, 0.0
@@ -205,6 +206,8 @@ def test_a_long_random_walk_is_whitened_given_its_scale_and_resumes(tmp_path):
     cdf = np.cumsum(np.exp(log_density - log_density.max()))
     for level in 0.01, 0.05, 0.5, 0.95:
         assert_mean(fit.draws["s"] < np.interp(level, cdf / cdf[-1], scales), level)
+    exact = np.log(np.trapezoid(stats.norm.pdf(0) * np.exp(log_density + 1000), scales)) - 1000
+    assert found.log_evidence == pytest.approx(exact, abs=5 * found.error)
     assert_same(call(store=tmp_path / "run").extend(draws=10).draws, fit.extend(draws=10).draws)
 
 
@@ -234,7 +237,7 @@ def test_the_map_of_a_spatial_field_with_a_soft_sum_to_zero(x64):
         for each in z[:2]
     ]
     volumes = np.linalg.slogdet(jacobians)[1]
-    assert np.diff(found.log_jacobian(z[:2])) == pytest.approx(np.diff(volumes), 1e-4)
+    assert found.log_jacobian(z[:2]) == pytest.approx(volumes, abs=1e-3)
     for each, jacobian in zip(log_scale, jacobians, strict=False):
         root = np.asarray(jacobian)[1:, 1:] / np.exp(each)
         values = np.linalg.eigvalsh(root.T @ precision @ root)

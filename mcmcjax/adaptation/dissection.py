@@ -41,7 +41,7 @@ def sparse_root(
     eliminated = [(left[None], top), *eliminated[::-1]]
     order = np.concatenate([members.ravel() for members, _ in eliminated])
     places = np.argsort(order).astype(np.int32)
-    levels = (
+    levels = tuple(
         Level(
             places[level.parents],
             sd[members][..., None] * level.weights / sd[level.parents][:, None],
@@ -50,7 +50,8 @@ def sparse_root(
         )
         for members, level in eliminated
     )
-    return SparseRoot(tuple(levels)), order
+    volume = sum(np.linalg.slogdet(level.roots)[1].sum() for level in levels)
+    return SparseRoot(levels, np.array(volume)), order
 
 
 def _clusters(graph: sparse.csr_array) -> np.ndarray:

@@ -205,4 +205,6 @@ def _layers(
             layers.append(Effects(exponents, values, own, coupling @ rotations[:start, :start]))
     columns = np.concatenate([picks.T, basis @ rotations, rest], axis=1)
     inverse = np.linalg.inv(columns) / frame.sd
-    return [*layers, Affine(frame.mean + frame.sd * origin, frame.sd[:, None] * columns, inverse)]
+    matrix = frame.sd[:, None] * columns
+    volume = np.array(np.linalg.slogdet(matrix)[1])
+    return [*layers, Affine(frame.mean + frame.sd * origin, matrix, inverse, volume)]

@@ -1,5 +1,7 @@
 """The layers of the map for a large latent field."""
 
+import math
+
 import numpy as np
 
 from mcmcjax.core.arrays import Array, Scalar, namespace
@@ -24,16 +26,17 @@ class Level(Module):
 
 
 class SparseRoot(Transform):
-    """y = Lz, where (LLᵀ)⁻¹ is a sparse precision. Its constant log-Jacobian is left out."""
+    """y = Lz, where (LLᵀ)⁻¹ is a sparse precision."""
 
     levels: tuple[Level, ...]
+    log_determinant: Array
 
     def push(self, z: Array) -> tuple[Array, Scalar]:
         y = z[..., :0]
         for level, own in zip(self.levels, self._clusters(z), strict=True):
             values = _each_times(level.roots, own) + level.means(y)
             y = namespace(self, z).concatenate([y, _flat(values)], -1)
-        return y, 0.0
+        return y, self.log_determinant
 
     def inverse(self, x: Array) -> Array:
         parts = [
@@ -79,17 +82,23 @@ class Field(Transform):
     def push(self, z: Array) -> tuple[Array, Scalar]:
         xp, count = namespace(self, z), len(self.log_scales)
         (t, z), (stretches, scales) = xp.split(z, [count], -1), self._factors(z[..., :count])
-        y = self.root.forward(scales * self._stretched(z, stretches))
+        y, log_jacobian = self.root.push(scales * self._stretched(z, stretches))
         x = monomials(t) @ self.means + xp.concatenate([0 * t, y], -1)
-        return x[..., self.order], xp.log(stretches).sum(-1) + xp.log(scales).sum(-1)
+        factors = self._steps, stretches, scales
+        return x[..., self.order], log_jacobian + sum(xp.log(each).sum(-1) for each in factors)
 
     def inverse(self, x: Array) -> Array:
         xp, count = namespace(self, x), len(self.log_scales)
         x = x[..., xp.argsort(self.order)]
-        t = (x[..., :count] - self.means[0, :count]) / xp.diagonal(self.means[1:, :count])
+        t = (x[..., :count] - self.means[0, :count]) / self._steps
         stretches, scales = self._factors(t)
         z = self.root.inverse((x - monomials(t) @ self.means)[..., count:]) / scales
         return xp.concatenate([t, self._stretched(z, 1 / stretches)], -1)
+
+    @property
+    def _steps(self) -> Array:
+        """The change of each hyperparameter for a unit of t."""
+        return self.means[1:, : len(self.log_scales)].diagonal()
 
     def _factors(self, t: Array) -> tuple[Array, Array]:
         log_stretches = self.log_stretches[0] + t @ self.log_stretches[1:]
@@ -108,9 +117,9 @@ def monomials(t: Array) -> Array:
 def _each_times(matrices: Array, vectors: Array) -> Array:
     """Each cluster's matrix times its vector, with any batch as the columns of one product."""
     xp, batch = namespace(matrices, vectors), vectors.shape[:-2]
-    columns = xp.moveaxis(vectors.reshape(int(np.prod(batch)), *vectors.shape[-2:]), 0, -1)
+    columns = xp.moveaxis(vectors.reshape(math.prod(batch), *vectors.shape[-2:]), 0, -1)
     return xp.moveaxis(matrices @ columns, -1, 0).reshape(*batch, *matrices.shape[:2])
 
 
 def _flat(clusters: Array) -> Array:
-    return clusters.reshape(*clusters.shape[:-2], -1)
+    return clusters.reshape(*clusters.shape[:-2], math.prod(clusters.shape[-2:]))

@@ -93,14 +93,15 @@ class Scaled(Transform):
 
 
 class Affine(Transform):
-    """x = origin + matrix·z. Its log-Jacobian is left out, since it is a constant."""
+    """x = origin + matrix·z."""
 
     origin: Array
     matrix: Array
     inverse_matrix: Array
+    log_determinant: Array
 
     def push(self, z: Array) -> tuple[Array, Scalar]:
-        return self.origin + z @ self.matrix.T, 0.0
+        return self.origin + z @ self.matrix.T, self.log_determinant
 
     def inverse(self, x: Array) -> Array:
         return (x - self.origin) @ self.inverse_matrix.T

@@ -93,7 +93,8 @@ def _state(transform: Transform, inner: Any) -> MappedPoint:
 @adapter_for.register
 def _inner_adapter(kernel: Reparameterized, states: MappedPoint) -> tuple[Adapter, Kernel]:
     inner, head = kernel.kernel, []
-    if isinstance(kernel.transform, Field) and inner.covariance is None:
+    learns_covariance = isinstance(inner, EuclideanKernel) and inner.covariance is None
+    if learns_covariance and isinstance(kernel.transform, Field):
         count = len(kernel.transform.log_scales)
         *head, inner = HeadCovariance.start(inner, count, states.inner)
         if isinstance(inner, HMC) and inner.num_steps is None and inner.trajectory_length is None:

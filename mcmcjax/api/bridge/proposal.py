@@ -9,12 +9,11 @@ import jax
 import numpy as np
 lazy from scipy.cluster import vq
 
-from mcmcjax.adaptation.skew import fit_warp
+from mcmcjax.adaptation.skew import LEVELS, fit_warp
 from mcmcjax.core.arrays import Array, Scalar, cast_floats, evenly_spaced, log_sum
 from mcmcjax.core.mixture import Mixture
 from mcmcjax.core.preconditioner import Dense, Diagonal, Preconditioner
 from mcmcjax.core.transform import Composed, Transform
-from mcmcjax.core.triangular import Affine
 from mcmcjax.kernels.jumps import ModeJumps
 from mcmcjax.kernels.reparameterized import Reparameterized
 
@@ -81,10 +80,7 @@ class Proposal(NamedTuple):
         for weight, part in zip(self.weights, self.parts, strict=True):
             z = part.inverse(y)
             terms.append(math.log(weight) - np.vecdot(z, z) / 2 - part.log_jacobian(z))
-        # An `Affine` leaves its constant out of the log-Jacobian.
-        layers = jax.tree.leaves(self.outer, lambda node: isinstance(node, Affine))
-        constant = sum(np.linalg.slogdet(a.matrix)[1] for a in layers if isinstance(a, Affine))
-        constant += x.shape[1] * math.log(2 * math.pi) / 2
+        constant = x.shape[1] * math.log(2 * math.pi) / 2
         return np.asarray(log_sum(np.array(terms), 0) - self.outer.log_jacobian(y) - constant)
 
 
@@ -108,7 +104,7 @@ class _Form(NamedTuple):
     def _part(self, points: np.ndarray, frame: Transform) -> Composed:
         y, size, layers = np.asarray(frame.inverse(points)), points.shape[1], [frame]
         if self.warps:
-            layers.insert(0, fit_warp(y, np.arange(size)))
+            layers.insert(0, fit_warp(np.quantile(y, LEVELS, axis=0), np.arange(size)))
             y = np.asarray(layers[0].inverse(y))
         layers.insert(0, _Standardised(y.mean(0), y.std(0)))
         if size <= _MOST_DENSE:

@@ -15,6 +15,7 @@ from mcmcjax.api.problems import Problem
 from mcmcjax.api.survey.sketch import Sketch
 from mcmcjax.core.arrays import Array, cast_floats, evenly_spaced, namespace, rebuild, take
 from mcmcjax.core.euclidean import Point
+from mcmcjax.core.field import Field
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.machine import fetch, one_blas_thread
 from mcmcjax.core.mixture import Mixture
@@ -81,8 +82,9 @@ class Survey(NamedTuple):
 
     def through(self, transform: Composed) -> Self:
         """The same record, for a kernel that moves the z of another transform."""
-        if self.seen is None:
-            return self._replace(transform=transform)
+        # A field's map holds near the draws only, and beyond them it makes peaks that are no modes.
+        if self.seen is None or isinstance(transform, Field):
+            return type(self)(transform=transform)
         x, before = (self.transform or Composed()).push(self.seen.x.astype(float))
         z = transform.inverse(x)
         seen = Landmarks(z, self.seen.log_density - before + transform.log_jacobian(z))
