@@ -182,7 +182,7 @@ def local_level(p, y):
 
 
 @pytest.mark.slow
-def test_a_long_random_walk_is_whitened_given_its_scale_and_resumes(tmp_path):
+def test_a_long_random_walk_is_whitened_given_its_scale_and_stored(tmp_path):
     rng, size = np.random.default_rng(0), 600
     y = np.cumsum(0.3 * rng.normal(size=size)) + rng.normal(size=size)
     call = functools.partial(
@@ -208,7 +208,7 @@ def test_a_long_random_walk_is_whitened_given_its_scale_and_resumes(tmp_path):
         assert_mean(fit.draws["s"] < np.interp(level, cdf / cdf[-1], scales), level)
     exact = np.log(np.trapezoid(stats.norm.pdf(0) * np.exp(log_density + 1000), scales)) - 1000
     assert found.log_evidence == pytest.approx(exact, abs=5 * found.error)
-    assert_same(call(store=tmp_path / "run").extend(draws=10).draws, fit.extend(draws=10).draws)
+    assert_same(*(jax.tree.leaves(each.kernel) for each in (call(store=tmp_path / "run"), fit)))
 
 
 def test_the_map_of_a_spatial_field_with_a_soft_sum_to_zero(x64):

@@ -1,7 +1,7 @@
 """Laplace's approximation of many latents given a few hyperparameters, from gradients alone.
 
 The latents' precision is a sparse matrix if the Hessian is one, or else a diagonal one. The
-stiffest remaining directions then get scales of their own.
+most extreme remaining directions then get scales of their own.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,8 @@ type _Columns = Callable[[np.ndarray], sparse.csr_array]
 
 _MOST_HYPERPARAMETERS, _LONGEST_STEP = 6, 0.3
 _PROBES, _MOST_RANK, _DIFFERENCE = 16, 64, 0.03
-_STIFF = 2.5  # the least eigenvalue whose direction gets a scale of its own
+# A direction gets a scale of its own if its eigenvalue lies outside the first two of these.
+_STIFF, _WIDE, _WIDEST = 2.5, 0.6, 0.04
 _GAIN = 10  # in the condition number, which pays for the cost of applying the map
 _USUAL_CONDITION = 1000.0  # under a nonlinear map, where it is not measured
 _MOST_MISFIT = 30  # a squared whitened gradient, where the map puts the latents' mode
@@ -96,8 +97,9 @@ def fit(
     found = _through_sparse_root(latents, columns) if links <= _MOST_LINKS else None
     latents = found or latents._replace(roots=(Diagonal(sd[order[count:]]),))
     rank = _PROBES if found else min(_MOST_RANK, size // 4)
-    values, directions = _stiffest(latents.curvature, size, rank, _STIFF, rng)
-    low_rank = LowRank(np.ones(size), directions, values**-0.5)
+    values, directions = _extreme_directions(latents, rank, rng)
+    is_off = (values > _STIFF) | (values < _WIDE)
+    low_rank = LowRank(np.ones(size), directions[:, is_off], values[is_off].clip(_WIDEST) ** -0.5)
     latents = latents._replace(roots=(low_rank, *latents.roots))
     if before < _GAIN * _largest_eigenvalue(latents.moved_to(held_out[:, latents.order]), rng):
         return None
@@ -145,26 +147,23 @@ def _largest_eigenvalue(latents: _Latents, rng: np.random.Generator) -> float:
     return float(np.median(np.linalg.norm(vectors, axis=1)))
 
 
-def _stiffest(
-    times: Callable[[np.ndarray], np.ndarray],
-    size: int,
-    rank: int,
-    least: float,
-    rng: np.random.Generator,
+def _extreme_directions(
+    latents: _Latents, rank: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Up to `rank` eigenvalues above `least`, and their vectors, of a matrix near the identity."""
-    basis = rng.standard_normal((size, rank)) / size**0.5
+    """About those eigenvalues of the Hessian that are furthest from one, with their vectors."""
+    basis = rng.standard_normal((latents.size, rank)) / latents.size**0.5
     for _ in range(2):
-        basis = np.linalg.qr(times(basis.T).T - basis)[0]
-    projected = times(basis.T) @ basis
+        basis = np.linalg.qr(latents.curvature(basis.T).T - basis)[0]
+    projected = latents.curvature(basis.T) @ basis
     values, vectors = np.linalg.eigh((projected + projected.T) / 2)
-    return values[values > least], basis @ vectors[:, values > least]
+    return values, basis @ vectors
 
 
 def _hessian_columns(latents: _Latents, rng: np.random.Generator) -> _Columns:
     """A function from indices to those columns, without small entries and a few dense terms."""
     size, slope = latents.size, latents(np.zeros(latents.size))
-    values, dense = _stiffest(latents.curvature, size, _PROBES, _DENSE_TERM, rng)
+    values, vectors = _extreme_directions(latents, _PROBES, rng)
+    values, dense = values[values > _DENSE_TERM], vectors[:, values > _DENSE_TERM]
 
     def columns(indices: np.ndarray) -> sparse.csr_array:
         steps = 3 * _DIFFERENCE * (indices[:, None] == np.arange(size))
