@@ -70,6 +70,7 @@ class Differences(Population):
         return mj.State(x, jax.vmap(target)(x)), mj.Info(jnp.concatenate(rates))
 
 
+@pytest.mark.slow
 def test_a_population_is_tested_in_small_groups():
     check_invariance(Differences(), chains=4000, steps=20)
     # The drift vanishes in a large population.
@@ -114,6 +115,7 @@ class Walk(mj.Kernel):
 
 
 @pytest.mark.parametrize(("bounds", "nearest"), [((0.0, 0.8), 0.8), ((6.0, np.inf), 6.0)])
+@pytest.mark.slow
 def test_the_step_size_stays_within_its_bounds(bounds, nearest):
     fit = mj.sample(standard_normal, [0, 0], kernel=Walk(step_size_bounds=bounds), seed=1)
     assert fit.kernel.step_size == pytest.approx(nearest, rel=0.02)
@@ -121,6 +123,7 @@ def test_the_step_size_stays_within_its_bounds(bounds, nearest):
     assert fit.tuning.transitions[fit.tuning.phase == "burn_in"].sum() < 1000
 
 
+@pytest.mark.slow
 def test_a_preconditioned_kernel_learns_the_covariance():
     target = mj.targets.CorrelatedGaussian(4, smallest=1e-4, largest=1e4)
     fit = mj.sample(target, np.zeros(4), kernel=mj.Preconditioned(Walk()), seed=1)

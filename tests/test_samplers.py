@@ -52,7 +52,11 @@ def check(kernel):
         mj.EllipticalSlice(step_size=4.0, degrees_of_freedom=4, **REFERENCE),
         mj.CrankNicolson(**REFERENCE),
         mj.HMC(step_size=0.7, num_steps=1, persistence=0.9),
-        mj.Choice([mj.Cycle([mj.RandomWalk(), mj.MALA(step_size=0.7)]), mj.RandomWalk()], [3, 1]),
+        slow(
+            mj.Choice(
+                [mj.Cycle([mj.RandomWalk(), mj.MALA(step_size=0.7)]), mj.RandomWalk()], [3, 1]
+            )
+        ),
         slow(mj.EllipticalSlice()),
         slow(mj.CrankNicolson(step_size=1, degrees_of_freedom=2)),
         slow(mj.HalvingHMC(step_size=0.9, num_steps=2, persistence=0.8)),
@@ -103,7 +107,7 @@ class ChoiceByPosition(mj.Choice):
     [
         slow(LopsidedBracket(step_size=1.0)),
         slow(PriorTwiceSlice(**REFERENCE)),
-        PriorTwiceWalk(**REFERENCE),
+        slow(PriorTwiceWalk(**REFERENCE)),
         slow(NeverReversed(step_size=0.9, num_steps=1, persistence=0.9)),
         slow(mj.Cycle([mj.RandomWalk(), PriorTwiceWalk()])),
         slow(ChoiceByPosition([mj.RandomWalk(step_size=0.2), mj.RandomWalk()])),
@@ -165,6 +169,7 @@ def test_each_is_a_block_of_gibbs():
     assert_mean(x[..., 1:] * x[..., :-1], 0.6)
 
 
+@pytest.mark.slow
 def test_a_choice_follows_its_weights_and_tunes_each_kernel_apart():
     walks = [mj.RandomWalk(target_acceptance=0.2), mj.RandomWalk(target_acceptance=0.7)]
     fit = mj.sample(standard_normal, [0, 0], kernel=mj.Choice(walks, [1, 3]), seed=1)
@@ -175,6 +180,7 @@ def test_a_choice_follows_its_weights_and_tunes_each_kernel_apart():
     assert fit.kernel[0].step_size > 3 * fit.kernel[1].step_size
 
 
+@pytest.mark.slow
 def test_persistence_carries_a_chain_further():
     def distance(persistence):
         kernel, key = (
