@@ -236,22 +236,22 @@ def flow(coefficients):
 
 
 def grids(scale, seed):
+    """The autocorrelation is that of the first coefficient, at a lag of 50 transitions."""
     for size in 100, 1000, 10_000:
-        kernel = mj.CrankNicolson(mean=0, covariance=np.arange(1.0, size + 1) ** -2)
-        options = {"chains": 4, "draws": int(8000 * scale), "observe": lambda x: x[:1]}
-        fit = mj.sample(flow, np.zeros(size), kernel=kernel, seed=seed, **options)
-        yield (
-            size,
-            {
-                "step_size": float(fit.kernel.step_size),
-                "acceptance": float(fit.stats["acceptance_rate"].mean()),
-                "autocorrelation_time": fit.draws.size / by_bulk(fit.draws),
-            },
+        sds, keys = 1 / np.arange(1, size + 1), jax.random.split(jax.random.key(seed), 3)
+        starts = sds * jax.random.normal(keys[0], (CHAINS, size))
+        kernel, states = mj.warmup(
+            keys[1], mj.CrankNicolson(mean=0, covariance=sds**2), flow, starts, 1000
         )
-
-
-def by_bulk(draws):
-    return float(mj.diagnostics.ess_bulk(draws).min())
+        _, x, stats = mj.run(
+            keys[2], kernel, flow, states, int(6000 * scale), observe=lambda x: x[0]
+        )
+        result = {
+            "step_size": float(kernel.step_size),
+            "acceptance": float(stats["acceptance_rate"].mean()),
+            "autocorrelation": float(np.corrcoef(x[:, 50:].ravel(), x[:, :-50].ravel())[0, 1]),
+        }
+        yield size, result
 
 
 def modes(scale, seed):
