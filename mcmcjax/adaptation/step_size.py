@@ -90,7 +90,7 @@ class StepSize(Adapter):
     def update(self, kernel: Any, infos: Any) -> tuple[Self, Any]:
         rate, aim = infos.acceptance_rate, _aim(kernel)
         factors = robbins_monro(self.factors.values, rate - self.own_aim, self.own_gain)
-        factors = PerChain(bounded(kernel, factors, unit=kernel.step_size))
+        own = PerChain(bounded(kernel, factors, unit=kernel.step_size))
         trusted = self.trusted.values
         excess = (trusted * self.is_informative(infos) * (rate - aim)).sum() / jnp.maximum(
             trusted.sum(), 1
@@ -99,7 +99,7 @@ class StepSize(Adapter):
         # The floor rests on some trajectories being smooth, so it lapses when none is.
         least = self.least * ((trusted * rate).max() > 0.01)
         step_size = jnp.maximum(step_size, jnp.maximum(kernel.step_size / 2, least))
-        return self.with_arrays(factors=factors, age=self.age + 1), kernel.replace(
+        return self.with_arrays(factors=own, age=self.age + 1), kernel.replace(
             step_size=bounded(kernel, step_size)
         )
 
