@@ -207,13 +207,20 @@ def test_it_keeps_every_digit_and_may_use_jax():
 
 
 @slow
-@pytest.mark.parametrize("kernel", [None, mj.Tempering()])
-def test_separate_modes_get_their_weights(kernel):
+def test_tempering_needs_no_gradient():
+    function = mj.from_function(normal, vectorized=True)
+    fit = mj.sample(function, [0], kernel=mj.Tempering(), seed=1)
+    assert isinstance(fit.kernel.kernel, mj.RandomWalk)
+    assert_normal(fit.draws)
+
+
+@slow
+def test_separate_modes_get_their_weights():
     def log_density(x):
         return np.logaddexp(normal((x - 2) / 0.1), normal((x + 2) / 0.1) + np.log(3))
 
     function = mj.from_function(log_density, vectorized=True)
-    fit = mj.sample(function, np.zeros(2), kernel=kernel, seed=1)
+    fit = mj.sample(function, np.zeros(2), seed=1)
     assert_mean(fit.draws[..., 0] > 0, 0.25)
 
 

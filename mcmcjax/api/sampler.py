@@ -197,7 +197,8 @@ class Sampler:
         """The evaluations to spend. A length that the caller fixed has no default limit."""
         default = default_budget(self.run.chains.size, self.model.size)
         if self.model.functions:
-            default = python_budget(self.run.chains.size, self.run.chains.dimension)
+            rungs = self.backend.first_kernel.evaluations_at_once(self.model.target, self._position)
+            default = python_budget(self.run.chains.size * rungs, self.run.chains.dimension)
         return self.status.goal.wanted.max_evaluations or (default if is_open_ended else math.inf)
 
     def _ascend(self) -> Iterator[Step]:
