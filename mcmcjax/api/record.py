@@ -8,7 +8,7 @@ import numpy as np
 
 from mcmcjax.api.backend import Backend
 from mcmcjax.api.draws import Draws
-from mcmcjax.core.arrays import PyTree, count_chains, is_continuous, is_traced, take
+from mcmcjax.core.arrays import PyTree, count_chains, count_values, is_continuous, is_traced, take
 from mcmcjax.core.kernel import statistics
 from mcmcjax.core.layout import Layout
 from mcmcjax.diagnostics.moments import Moments
@@ -123,9 +123,8 @@ def _observe(recorded: Program, params: PyTree) -> PyTree:
 def _observe_in_pages(recorded: Program, params: PyTree) -> PyTree:
     """`_observe` for pages of one length, so that blocks of every length share one program."""
     rows, chains = count_chains(params), count_chains(take(params, 0))
-    size = int(
-        np.clip(_VALUES_PER_CALL // (chains * max(recorded.size, 1)), 1, _MOST_ROWS_PER_CALL)
-    )
+    values = count_values(take(params, 0)) + chains * recorded.size
+    size = int(np.clip(_VALUES_PER_CALL // max(values, 1), 1, _MOST_ROWS_PER_CALL))
     pages = [
         _observe(recorded, take(params, (first + np.arange(size)) % rows))
         for first in range(0, rows, size)
