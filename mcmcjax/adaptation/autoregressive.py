@@ -6,7 +6,7 @@ states knows of walls, where p drops to zero. The fit minimises a weighted sum b
 adds nonlinear terms while they gain more than noise would.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -134,7 +134,7 @@ def _refined(transform: Autoregressive, points: Training) -> _Trial:
     return trial
 
 
-def _slopes(transform: Autoregressive, x: np.ndarray) -> tuple[np.ndarray, ...]:
+def _slopes(transform: Autoregressive, x: np.ndarray) -> tuple[Any, ...]:
     """u, and the derivatives of log q by each mean, log scale, skew and log tail."""
     u, tail = transform.standardised(x), np.exp(transform.log_tail)
     mean, log_scale = transform.moments(u)

@@ -10,7 +10,7 @@ from mcmcjax.adaptation.autoregressive import Training, refit
 from mcmcjax.adaptation.covariance import Covariance
 from mcmcjax.adaptation.step_size import robbins_monro
 from mcmcjax.adaptation.window import Phase, Window, typical_drop
-from mcmcjax.core.arrays import LARGEST, Array, take
+from mcmcjax.core.arrays import LARGEST, take
 from mcmcjax.core.kernel import left_support
 
 _POINTS = 4096
@@ -31,9 +31,9 @@ class Move(enum.IntEnum):
 class History(NamedTuple):
     """Recent states and rejected proposals. A row with a log density of -inf is empty."""
 
-    x: Array
-    log_density: Array
-    draws: Array  # how many independent ones a state is worth, and zero for a proposal
+    x: np.ndarray
+    log_density: np.ndarray
+    draws: np.ndarray  # how many independent ones a state is worth, and zero for a proposal
 
     @classmethod
     def empty(cls, dimension: int) -> Self:
@@ -63,10 +63,10 @@ class History(NamedTuple):
         rows = np.flatnonzero(self.log_density > -np.inf)[: 1500 + 3 * self.x.shape[1] ** 2]
         x, log_density, draws = take(self, rows)
         # Thinned states are each worth more.
-        draws = min(self.draws.sum(), np.count_nonzero(is_state := draws > 0))
+        worth = min(self.draws.sum(), np.count_nonzero(is_state := draws > 0))
         distinct = len(np.unique(x[:, 0]))
         return Training(
-            x.astype(float), log_density.astype(float), is_state, float(draws), distinct
+            x.astype(float), log_density.astype(float), is_state, float(worth), distinct
         )
 
 

@@ -112,7 +112,8 @@ class Model:
                 recorded = recorded_program(source.observe, target, position)
         reference = exact.traced.density if exact else traced.density if dtype == FLOAT64 else None
         rounded = exact.rounded if exact else casts.already_rounded(given, traced.density)
-        opaque_values, probed = None, 0
+        opaque_values: Any = None
+        probed = 0
         if traced.density.has_callback():
             opaque_values = casts.log_densities(traced.density, trial_positions(target, position))
         if functions:

@@ -75,7 +75,7 @@ class FittedMetropolis(RandomWalk):
             gamma=2.38 / (2 * len(mean)) ** 0.5,
         )
 
-    def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, MoveInfo]:
+    def move(self, noise: Noise, target: LogDensity, state: Point) -> tuple[Point, Any]:
         x, size = state.x, state.x.size
         normals, log_uniform = noise.normals(like=jnp.zeros(size + 4, x.dtype))
         xi, uniforms = normals[:size], jax.scipy.special.ndtr(normals[size:])
