@@ -207,8 +207,9 @@ class Backend(Executor):
             shape = length, *chains.states.x.shape
             drawn = host_noise(np.asarray(chains.seed), clock, steps, shape, self.model.dtype)
         parts = self._split(chains, drawn)
+        # New rows are placed as spent ones are, or else the block would be compiled for each.
         rows = self._spent_rows.pop(key, None) or [
-            self._place(_zeros(self.blank_rows(chains), length, self._slices.width), 1)
+            self._put(_zeros(self.blank_rows(chains), length, self._slices.width), 1)
             for _ in parts
         ]
         return [
@@ -271,10 +272,10 @@ class Backend(Executor):
         size = chains.kernel.normals_per_step(chains.states)
         return self.uses_numpy and self._tunes and 0 < (size or 0) * chains.size <= MOST_COORDINATES
 
-    def _put[T](self, tree: T) -> T:
-        return (
-            jax.device_put(tree, self.devices[0]) if len(self.devices) == 1 else self._place(tree)
-        )
+    def _put[T](self, tree: T, chain_axis: int | None = None) -> T:
+        if len(self.devices) == 1:
+            return jax.device_put(tree, self.devices[0])
+        return self._place(tree, chain_axis)
 
 
 def _zeros(blank: Rows, length: int, chains: int) -> Rows:
