@@ -99,14 +99,11 @@ class Combined(Adapter):
 class Inner(Combined):
     """Tunes the `kernel` inside a kernel."""
 
-    def states(self, states: Any) -> Any:
-        return states.inner
-
     def for_chain(self, kernel: Any, own: PyTree) -> Any:
         return kernel.with_arrays(kernel=super().for_chain(kernel.kernel, own))
 
     def refit(self, kernel: Any, window: Window) -> tuple[Self, Any]:
-        return super().refit(kernel, window.part(self.states(window.states), window.infos))
+        return super().refit(kernel, window.part(window.states.inner, window.infos))
 
     def _each(self, kernel: Any, rule: Any) -> tuple[Self, Any]:
         adapter, inner = super()._each(kernel.kernel, rule)

@@ -209,8 +209,7 @@ class Backend(Executor):
         parts = self._split(chains, drawn)
         # New rows are placed as spent ones are, or else the block would be compiled for each.
         rows = self._spent_rows.pop(key, None) or [
-            self._put(_zeros(self.blank_rows(chains), length, self._slices.width), 1)
-            for _ in parts
+            self._put(_zeros(self.blank_rows(chains), length, self._slices.width), 1) for _ in parts
         ]
         return [
             (part, self.target, own, np.uint32(steps), noise)

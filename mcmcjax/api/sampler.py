@@ -35,7 +35,7 @@ from mcmcjax.api.status import Status
 from mcmcjax.api.survey.sketch import Sketch
 from mcmcjax.api.survey.survey import Survey
 from mcmcjax.api.tuning import Reading
-from mcmcjax.core.arrays import PyTree, cast_floats, take
+from mcmcjax.core.arrays import cast_floats, take
 from mcmcjax.core.euclidean import completed
 from mcmcjax.core.kernel import Fault, Kernel
 from mcmcjax.core.machine import fetch
@@ -72,7 +72,8 @@ class Sampler:
     def __init__(self, model: Model, starts: Starts, settings: Settings) -> None:
         self.model, self.settings, self._position = model, settings, take(starts.positions, 0)
         rng, kernel = settings.generator(), self._plain_kernel()
-        self.backend = self._new_backend(kernel, starts.positions)
+        tunes = settings.warmup != 0
+        self.backend = Backend(model, kernel, starts.positions, settings.devices, tunes)
         self.starts, self._has_open_indices = starts, model.check()
         seed = rng.integers(2**32, size=2, dtype=np.uint32)
         chains = Chains(
@@ -97,10 +98,6 @@ class Sampler:
         if settings.reparameterize:
             self.status.searches = Searches.of(model.source.kernel, states, settings.warmup)
         (self.start_sampling if settings.warmup == 0 else self.start_warm_up)()
-
-    def _new_backend(self, kernel: Kernel, positions: PyTree) -> Backend:
-        tunes = self.settings.warmup != 0
-        return Backend(self.model, kernel, positions, self.settings.devices, tunes)
 
     def steps(self) -> Iterator[Step]:
         """Warm up and draw, again if trouble calls for it, pausing after every block."""

@@ -22,7 +22,7 @@ class JumpState(NamedTuple):
     position: PyTree
     log_density: Array
     level: Array  # the log density less that of its component's peak, which no jump changes much
-    local: Point  # the state of the inner kernel, at z
+    inner: Point  # the state of the inner kernel, at z
 
 
 class ModeJumps(Wrapper):
@@ -54,9 +54,9 @@ class ModeJumps(Wrapper):
 
         of_z = self._of_z(target, layout, label)
         noise = Noise(seed, np.uint32(1))
-        local, info = self.kernel.step_with_noise(noise, of_z, self.kernel.init(of_z, z))
+        inner, info = self.kernel.step_with_noise(noise, of_z, self.kernel.init(of_z, z))
         info = info._replace(n_steps=evaluations(info) + count + 1)
-        return like(self._state(layout, label, local), state), info
+        return like(self._state(layout, label, inner), state), info
 
     def _of_z(self, target: LogDensity, layout: Layout, label: Array) -> LogDensity:
         """The joint log density of z and a label."""
@@ -73,18 +73,13 @@ class ModeJumps(Wrapper):
         x = (mixture.means + mixture.factors @ z)[label]
         return x, (mixture.log_shares(x) + mixture.log_determinants)[label]
 
-    def _state(self, layout: Layout, label: Array, local: Point) -> JumpState:
-        x, correction = self._placed(label, local.x)
-        level = local.log_density - jnp.asarray(self.mixture.log_masses)[label]
-        return JumpState(layout.unravel(x), local.log_density - correction, level, local)
-
-
-class _Local(Inner):
-    def states(self, states: JumpState) -> Point:
-        return states.local
+    def _state(self, layout: Layout, label: Array, inner: Point) -> JumpState:
+        x, correction = self._placed(label, inner.x)
+        level = inner.log_density - jnp.asarray(self.mixture.log_masses)[label]
+        return JumpState(layout.unravel(x), inner.log_density - correction, level, inner)
 
 
 @adapter_for.register
 def _jumps_adapter(kernel: ModeJumps, states: JumpState) -> tuple[Adapter, Kernel]:
-    adapter, inner = adapter_for(kernel.kernel, states.local)
-    return _Local((adapter,)), kernel.replace(kernel=inner)
+    adapter, tuned = adapter_for(kernel.kernel, states.inner)
+    return Inner((adapter,)), kernel.replace(kernel=tuned)

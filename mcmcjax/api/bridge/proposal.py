@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
-import jax
 import numpy as np
 lazy from scipy.cluster import vq
 

@@ -244,9 +244,9 @@ def _unexplained(block: Block, mixture: Mixture) -> Landmarks:
     points, xp = _points(block), namespace(block)
     excess = xp.where(block.filled, points.log_density - mixture.log_density(points.x), -np.inf)
     highest, states = take(points, best_of_each(excess, _DRAWS // 8)), block.rows.states
-    if not isinstance(states, JumpState) or states.local.gradient is None:
+    if not isinstance(states, JumpState) or states.inner.gradient is None:
         return highest
-    is_odd = block.filled & has_odd_slope(states.local.x, states.local.gradient)
+    is_odd = block.filled & has_odd_slope(states.inner.x, states.inner.gradient)
     return highest.plus(points.marked(is_odd, excess))
 
 
