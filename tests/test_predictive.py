@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import assert_mean, assert_normal, assert_same
+from conftest import assert_mean, assert_normal, assert_same, standard_normal
 from scipy import stats
 
 import mcmcjax as mj
@@ -285,3 +285,51 @@ def test_observed_quantities_are_not_taken_for_the_variables():
     assert "log_likelihood" not in fit.to_arviz()
     with pytest.raises(ValueError, match="observe="):
         fit.predict()
+
+
+def test_noise_that_does_not_come_from_the_key_is_refused():
+    fit, rng = mj.sample(standard_normal, np.zeros(2), seed=1), np.random.default_rng(0)
+    for size in None, 2, (500, 2):
+        with pytest.raises(ValueError, match="from the key"):
+            fit.predict(lambda key, x, size=size: x + rng.normal(size=size))
+    with pytest.raises(TypeError, match="from_numpyro"):
+        fit.predict(lambda key, x: sample("y", dist.Normal(x)))
+    with pytest.raises(ValueError, match="coords names 'rows'"):
+        fit.to_arviz(coords={"rows": [1, 2]})
+    with pytest.raises(ValueError, match=r"x\[0\] to x\[1\]"):
+        fit.summary("x[2]")
+
+
+def test_new_groups_must_keep_the_fitted_codes():
+    def model(frame):
+        levels(frame.group.cat.codes.to_numpy(), frame.y.to_numpy())
+
+    def density(level, frame):
+        return log_density(level, {"y": frame.y, "group": frame.group.cat.codes})
+
+    def level_of(key, level, data):
+        return level[data.group.cat.codes]
+
+    frame = pd.DataFrame({"group": pd.Categorical(np.array(["a", "b"])[GROUP]), "y": Y})
+    new = pd.DataFrame({"group": pd.Categorical(["b"]), "y": 0.0})
+    imported = mj.sample(mj.from_numpyro(model, frame), seed=1)
+    with pytest.raises(ValueError, match="group has the categories b, but had a, b"):
+        imported.predict(target=mj.from_numpyro(model, new))
+    fit = mj.sample(density, np.zeros(2), data=frame, seed=1)
+    with pytest.raises(ValueError, match="set_categories"):
+        fit.predict(level_of, data=new)
+    new["group"] = new.group.cat.set_categories(frame.group.cat.categories)
+    np.testing.assert_array_equal(fit.predict(level_of, data=new), fit.draws[..., 1:])
+
+
+@slow
+def test_new_groups_must_keep_the_fitted_labels():
+    pm = pytest.importorskip("pymc")
+
+    def model(sites):
+        with pm.Model(coords={"site": sites}):
+            pm.Normal("y", pm.Normal("level", dims="site")[GROUP], observed=Y)
+            return mj.from_pymc()
+
+    with pytest.raises(ValueError, match="labels a, b in the fit, but b, a"):
+        mj.sample(model(["a", "b"]), seed=1).predict(target=model(["b", "a"]))

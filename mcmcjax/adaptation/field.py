@@ -61,7 +61,7 @@ class _Latents(NamedTuple):
             2 * _DIFFERENCE
         )
 
-    def moved_to(self, centre: np.ndarray) -> Self:
+    def moved_to(self, centre: Any) -> Self:
         return self._replace(centre=centre)
 
 
@@ -120,7 +120,7 @@ def _misfit(field: Field, latents: _Latents, draws: Points) -> float:
 
 def _still_fits(field: Field, draws: Points) -> bool:
     """Whether the hyperparameters lie about where the map was fitted."""
-    t = field.inverse(draws.x)[:, : len(field.log_scales)]
+    t = np.asarray(field.inverse(draws.x))[:, : len(field.log_scales)]
     return bool((np.abs(np.median(t, 0)) < 1 + 2 * spread(t)).all())
 
 

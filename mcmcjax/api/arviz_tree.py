@@ -55,15 +55,21 @@ def data_tree(
     for name in set(_for_xarray(dims or {})).difference(*groups.values()):
         raise ValueError(f"dims names {name!r}, which is none of {list(groups['posterior'])}.")
 
-    coords = _for_xarray(_coordinates(axes)) | _for_xarray(coords or {})
+    chosen = _for_xarray(coords or {})
+    coords = _for_xarray(_coordinates(axes)) | chosen
     dims = _for_xarray(axes.get("dims", {})) | _for_xarray(dims or {})
     dims = {name: list(map(_without_slash, labels)) for name, labels in dims.items()}
+    known = {dim for labels in dims.values() for dim in labels}
     for name, mask in _for_xarray(data.masks).items():
         _drop_masked(name, mask, groups, dims, coords)
     _check_lengths(groups, dims)
-    return arviz_base.from_dict(
+    tree = arviz_base.from_dict(
         groups, coords=coords, dims=dims, pred_dims=dims, check_conventions=False
     )
+    known |= {dim for group in tree.children.values() for dim in group.dims}
+    for dim in chosen.keys() - known:
+        raise ValueError(f"coords names {dim!r}, which is none of the dims {sorted(known)}.")
+    return tree
 
 
 def _named(group: str, values: Any) -> Values:

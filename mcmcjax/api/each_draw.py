@@ -29,13 +29,20 @@ def each_draw(
 ) -> PyTree:
     """NumPy arrays (chain, draw, ...) of `function(inputs, draw)`, in JAX's current precision.
 
-    With `new`, its indices are checked first, and an error names that target's data.
+    With `new`, it is the user's function. Its indices and its noise are checked first, and an
+    error names that target's data.
     """
     shape = jax.tree.leaves(draws)[0].shape[:2]
     program = Program.of(function, inputs, take(draws, (0, 0)))
     note(program.code.fingerprint)
     if new is not None:
         check_new_indices(program, new, take(draws, 0))
+        if Program.of(function, inputs, take(draws, (0, 0))).digest() != program.digest():
+            raise ValueError(
+                "f gives another result each time for the same key, as with NumPy's or Python's "
+                "random numbers. It is traced once, so all draws would share that noise. Draw it "
+                "from the key, as in jax.random.normal(key)."
+            )
     results = allocated(shape, program.code.jaxpr.out_avals)
     count = math.prod(shape)
     size, program = _batch_size(program, count), jax.device_put(program)

@@ -246,7 +246,7 @@ class Fit:
                 "This fit holds the results of observe=, and not the model's variables. Pass a "
                 "function f(key, observed), or sample without observe."
             )
-        return posterior_predictive(self.draws, self.target, f, data, target, seed)
+        return posterior_predictive(self.draws, self.target, self.axes, f, data, target, seed)
 
     def _why_no_draws(self) -> str:
         return 'this run had keep="moments"' if self.draws is None else "this fit has none yet"
@@ -264,6 +264,8 @@ class Fit:
         max_seconds: float | None = None,
     ) -> Fit:
         """A new fit with `draws` more draws a chain, or with as many as reach `ess` in all."""
+        if self._extend is None and self.problems and not self._length:
+            raise ValueError(f"This fit has no chains to go on with. {self.problems[0]}")
         if self._extend is None:
             raise ValueError(
                 "This fit is read-only. For one that goes on, use mj.load(path, target=...), or "

@@ -35,11 +35,17 @@ class GenerativeTarget(Target):
         raise NotImplementedError
 
     def predict(
-        self, rng: np.random.Generator, draws: Values, fitted: Target | None, whole: bool
+        self,
+        rng: np.random.Generator,
+        draws: Values,
+        fitted: Target | None,
+        axes: dict[str, Any],
+        whole: bool,
     ) -> Values:
         """New observations at each of the draws, or if `whole` every variable.
 
         `fitted` is the target that the draws are from, if it is known. It may be this one.
+        `axes` are the labels of the draws.
         """
         raise NotImplementedError
 

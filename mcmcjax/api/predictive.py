@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mcmcjax.api.describe import listing
 from mcmcjax.api.each_draw import each_draw, precision_of, random_words
 from mcmcjax.api.generative import GenerativeTarget
 from mcmcjax.api.settings import checked_seed
@@ -40,12 +41,13 @@ def prior_predictive(target: Any, draws: int = 1000, seed: Any = None) -> dict[s
 def posterior_predictive(
     draws: PyTree,
     fitted: Target | None,
+    axes: dict[str, Any],
     function: Callable[..., PyTree] | None,
     data: PyTree,
     target: Any,
     seed: Any,
 ) -> PyTree:
-    """What `Fit.predict` gives, for the draws of the target `fitted`."""
+    """What `Fit.predict` gives, for the draws of the target `fitted`, labelled by `axes`."""
     if not (function is None or callable(function)):
         raise TypeError(f"f must be a function of (key, params), got a {type(function).__name__}.")
     if isinstance(function, Target):
@@ -61,9 +63,10 @@ def posterior_predictive(
             "at new inputs, import it with them and pass that as target=."
         )
     model, rng = fitted if target is None else target, _generator(seed, _POSTERIOR)
+    _check_categories(fitted, target)
     with working_precision(precision_of(draws)):
         if isinstance(model, GenerativeTarget) and (function is None or target is not None):
-            draws = model.predict(rng, draws, fitted, whole=function is not None)
+            draws = model.predict(rng, draws, fitted, axes, whole=function is not None)
             if function is None:
                 return draws
         if function is None:
@@ -73,7 +76,22 @@ def posterior_predictive(
             )
         if data is None and model is not None and _takes_data(function):
             data = model.data
-        return _of_function(function, Target(function, data), draws, rng)
+        _check_categories(fitted, holder := Target(function, data))
+        return _of_function(function, holder, draws, rng)
+
+
+def _check_categories(fitted: Target | None, new: Target | None) -> None:
+    """Refuse a column whose codes stand for other groups than in the fit."""
+    if fitted is None or new is None:
+        return
+    known = fitted.categories()
+    for name, labels in new.categories().items():
+        if any(old != label for old, label in zip(known.get(name, ()), labels, strict=False)):
+            raise ValueError(
+                f"{name} has the categories {listing(labels)}, but had {listing(known[name])} in "
+                "the fit, so its codes stand for other groups. Give it the fitted ones with "
+                "`.cat.set_categories(fitted_column.cat.categories)`, or drop it if it is not used."
+            )
 
 
 def pointwise(function: Callable[..., PyTree], draws: PyTree, target: Target | None) -> PyTree:

@@ -23,7 +23,6 @@ from mcmcjax.core.layout import Layout, named_leaves
 from mcmcjax.core.target import Target
 from mcmcjax.core.tempered import BroadNormal, MappedNormal, reference_density
 from mcmcjax.core.transform import Transform
-from mcmcjax.core.triangular import Affine
 from mcmcjax.engine.landmarks import Landmarks
 from mcmcjax.kernels.reparameterized import Reparameterized
 from mcmcjax.tracing.advice import explaining
@@ -130,11 +129,7 @@ def _broad_normal(model: Model, visited: Landmarks) -> BroadNormal:
 
 def _mapped_normal(transform: Transform, visited: Landmarks) -> MappedNormal:
     z = transform.inverse(visited.x.reshape(-1, visited.x.shape[-1]))
-    layers = jax.tree.leaves(transform, lambda node: isinstance(node, Affine))
-    volumes = [np.linalg.slogdet(each.matrix)[1] for each in layers if isinstance(each, Affine)]
-    return MappedNormal(
-        z.mean(0), _MAPPED_WIDTH * z.std(0), transform, np.asarray(sum(volumes), float)
-    )
+    return MappedNormal(z.mean(0), _MAPPED_WIDTH * z.std(0), transform)
 
 
 def _draws_of_normal(

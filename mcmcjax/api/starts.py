@@ -55,7 +55,10 @@ class Starts:
     def of(cls, target: Target, init: PyTree, starts: PyTree, chains: Any) -> Self:
         init = target.init if init is None and starts is None else init
         if (init is None) == (starts is None):
-            raise ValueError("Give either init (one point) or starts (one point for each chain).")
+            raise ValueError(
+                "Give either init (one point) or starts (one point for each chain). A model from "
+                "mj.from_numpyro or mj.from_pymc needs neither."
+            )
         chains = None if chains is None else whole_number("chains", chains, minimum=1)
         if init is not None:
             centre = target.unconstrain(_clean("init", init))

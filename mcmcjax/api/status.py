@@ -9,7 +9,7 @@ from mcmcjax.api.problems import Problem
 from mcmcjax.api.remedies import Remedies
 from mcmcjax.api.reparameterization import Searches
 from mcmcjax.api.survey.survey import Survey
-from mcmcjax.core.transform import Composed
+from mcmcjax.core.transform import Transform
 from mcmcjax.engine.evidence import Tally
 
 
@@ -26,7 +26,7 @@ class Status:
     must_ascend: bool = False  # to the peaks, before the first window
     is_halving: bool = False
     jumps: bool = False  # between the components of the survey's mixture
-    transform: Composed | None = None  # the learned map, if the kernel moves through one
+    transform: Transform | None = None  # the learned map, if the kernel moves through one
     searches: Searches = Searches()  # noqa: RUF009
     survey: Survey = Survey()  # noqa: RUF009
     window: Tally = Tally()  # noqa: RUF009

@@ -138,6 +138,9 @@ def chosen_rows(labels: list[str], variables: list[str], names: Iterable[str] | 
     for name in [names] if isinstance(names, str) else names:
         if not isinstance(name, str):
             raise TypeError(f'names must be text such as "beta" or "beta[0]", got {name!r}.')
+        if name not in known and (own := known.get(name.partition("[")[0])):
+            first, last = labels[own[0]], labels[own[-1]]
+            raise ValueError(f"{name!r} is not in the summary. Those rows are {first} to {last}.")
         if name not in known:
             raise ValueError(_no_such(name, list(dict.fromkeys(variables))))
         rows += known[name]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mcmcjax.core.arrays import Array, PyTree, is_continuous, is_traced, rebuild
-from mcmcjax.core.frames import is_table, library_of, widened
+from mcmcjax.core.frames import categories_of, is_table, library_of, widened
 from mcmcjax.core.layout import path_name
 from mcmcjax.core.module import Module, is_static
 from mcmcjax.core.tables import Table, check_alignment
@@ -129,6 +129,12 @@ def staged[T](data: PyTree, compute: Callable[[PyTree], T], params: PyTree) -> T
         return compute(params)
     jaxpr, result = jax.make_jaxpr(compute, return_shape=True)(params)
     return rebuild(result, jax.extend.core.jaxpr_as_fun(jaxpr)(*jax.tree.leaves(params)))
+
+
+def categories(data: PyTree) -> dict[str, list[Any]]:
+    """The categories of each categorical column in packed data, by name."""
+    found = (categories_of(table.source, table.name) for table in _tables(data))
+    return {name: labels for each in found for name, labels in each.items()}
 
 
 _Opaque = Table | _Labels | _Date

@@ -75,3 +75,13 @@ def has_integer_labels(value: Any) -> bool:
     labels = labels_of(value)
     is_integer = labels is not None and labels.dtype.kind in "iu"
     return is_integer and not np.array_equal(labels, np.arange(len(labels)))
+
+
+def categories_of(value: Any, name: str) -> dict[str, list[Any]]:
+    """The categories of each categorical pandas column, by name."""
+    if library_of(value) != "pandas":
+        return {}
+    if is_frame(value):
+        columns = (categories_of(own, f"{name}.{label}") for label, own in columns_of(value))
+        return {key: labels for each in columns for key, labels in each.items()}
+    return {name: list(value.dtype.categories)} if value.dtype == "category" else {}

@@ -9,7 +9,7 @@ import numpy as np
 
 from mcmcjax.core.arrays import Array, PyTree, Scalar, is_traced, rebuild
 from mcmcjax.core.constraint import Constraint, Real
-from mcmcjax.core.data import as_array, is_number_list, pack, staged, unpack
+from mcmcjax.core.data import as_array, categories, is_number_list, pack, staged, unpack
 from mcmcjax.core.layout import covers, path_name
 from mcmcjax.core.module import Module, with_static_functions
 
@@ -81,7 +81,8 @@ class Target(Density):
     def __post_init__(self) -> None:
         if not callable(self.log_density):
             raise TypeError(
-                f"The log density must be a function, got a {type(self.log_density).__name__}."
+                f"The log density must be a function, got a {type(self.log_density).__name__}. "
+                "Import a PyMC model with mj.from_pymc(model)."
             )
         self._set("data", pack(self.data))
         self._set("constraints", _by_name(self.constraints))
@@ -129,6 +130,10 @@ class Target(Density):
     def derive(self, params: PyTree) -> PyTree:
         """The parameters, with the values that the model derives from them."""
         return params
+
+    def categories(self) -> dict[str, list[Any]]:
+        """Those of each categorical column among the data, whose order sets its codes."""
+        return categories(self.data)
 
     def axes(self) -> dict[str, Any]:
         """The model's `dims` and `coords` for ArviZ, as lists of strings and numbers."""

@@ -44,13 +44,11 @@ class MappedNormal(BroadNormal):
     """The same for real parameters, where the normals are the z of a transform."""
 
     transform: Transform
-    log_volume: Array  # the constant that the transform's log-Jacobian leaves out
 
     def log_density(self, target: Density, position: PyTree) -> Array:
         layout = Layout.of(position)
         z = self.transform.inverse(layout.ravel(position))
-        log_jacobian = self.transform.log_jacobian(z) + self.log_volume
-        return super().log_density(target, layout.unravel(z)) - log_jacobian
+        return super().log_density(target, layout.unravel(z)) - self.transform.log_jacobian(z)
 
 
 def reference_density(reference: BroadNormal | LogDensity, target: Density, u: PyTree) -> Array:

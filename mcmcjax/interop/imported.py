@@ -25,7 +25,7 @@ from mcmcjax.core.target import Target
 from mcmcjax.interop.blame import blame
 from mcmcjax.interop.evaluation import compiled
 from mcmcjax.interop.joint import Joint, unconstrained_name
-from mcmcjax.interop.new_inputs import reusable
+from mcmcjax.interop.new_inputs import check_labels, reusable
 from mcmcjax.interop.summation import summed_out
 from mcmcjax.tracing.indices import trial_positions
 from mcmcjax.tracing.program import Program
@@ -65,6 +65,9 @@ class ImportedTarget(GenerativeTarget):
     def axes(self) -> dict[str, Any]:
         return dict(json.loads(self.axes_json))
 
+    def categories(self) -> dict[str, list[Any]]:
+        return self.log_density.categories()
+
     def time_types(self) -> dict[str, str]:
         return dict(json.loads(self.time_json))
 
@@ -78,13 +81,19 @@ class ImportedTarget(GenerativeTarget):
             return self.log_density.named_data(self.start)
 
     def predict(
-        self, rng: np.random.Generator, draws: Values, fitted: Target | None, whole: bool
+        self,
+        rng: np.random.Generator,
+        draws: Values,
+        fitted: Target | None,
+        axes: dict[str, Any],
+        whole: bool,
     ) -> Values:
         joint, variables = self.log_density, self.log_density.variables
         shape, is_new = jax.tree.leaves(draws)[0].shape[:2], fitted is not self
         if is_new:
             known = fitted.log_density.variables if isinstance(fitted, ImportedTarget) else None
             given, wanted = reusable(draws, variables, joint.deterministic, known)
+            check_labels(list(given), axes, self.axes())
             self._check_indices()
         else:
             given = {name: draws[name] for name in dict(variables.latent)}

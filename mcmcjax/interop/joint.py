@@ -1,6 +1,7 @@
 """What an importer tells of a model: its variables, its density, and how to simulate it."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +53,10 @@ class Joint(Module):
     def __call__(self, params: Values) -> Array:
         """The log density of the parameters, with the Jacobians of the transformed variables."""
         raise NotImplementedError
+
+    def categories(self) -> dict[str, list[Any]]:
+        """Those of each categorical column among the model's data."""
+        return {}
 
     def terms(self, params: Values) -> Values:
         """Each variable's share of the log density."""

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from mcmcjax.interop.joint import Names, Variables
 
 _PACKAGE = str(Path(__file__).parents[1])
 _MISSING = "_unobserved"
+_KEEP_THE_GROUPS = (
+    "Keep the fitted groups and their order, and give new groups a variable of another name."
+)
 
 
 def reusable(
@@ -52,6 +56,19 @@ def reusable(
     return given, [*observed, *new.imputed, *absent]
 
 
+def check_labels(names: list[str], fitted: dict[str, Any], new: dict[str, Any]) -> None:
+    """Refuse to give a group the draws of one with another label."""
+    for name in names:
+        dims = (axes.get("dims", {}).get(name, ()) for axes in (fitted, new))
+        for old_dim, dim in zip(*dims, strict=False):
+            before, now = fitted["coords"].get(old_dim), new["coords"].get(dim)
+            if before and now and before != now:
+                raise ValueError(
+                    f"Along {dim!r}, {name!r} has the labels {listing(before)} in the fit, but "
+                    f"{listing(now)} in the target. {_KEEP_THE_GROUPS}"
+                )
+
+
 def _carries_over(name: str, fitted: tuple[int, ...], new: Variables) -> bool:
     shape = dict(new.latent)[name]
     if name in new.series and fitted[1:] == shape[1:] and fitted[:1] <= shape[:1]:
@@ -62,8 +79,8 @@ def _carries_over(name: str, fitted: tuple[int, ...], new: Variables) -> bool:
         return False
     if fitted != shape:
         raise ValueError(
-            f"{name!r} has shape {fitted} in the fit, but {shape} in the target. Keep the fitted "
-            "groups and their order, and give new groups a variable of another name."
+            f"{name!r} has shape {fitted} in the fit, but {shape} in the target. "
+            + _KEEP_THE_GROUPS
         )
     return True
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mcmcjax.core.arrays import is_traced
+from mcmcjax.core.frames import categories_of
 
 
 class IndexableArray(np.ndarray):
@@ -52,10 +53,19 @@ class Arguments:
 
     def arrays(self, names: list[str]) -> dict[str, np.ndarray]:
         """The numbers, dates and labels among the arguments, given the positional ones' names."""
+        leaves = self._leaves(names)
+        return {name: array for name, value in leaves if (array := _as_array(value)) is not None}
+
+    def categories(self, names: list[str]) -> dict[str, list[Any]]:
+        """Those of each categorical column among the arguments."""
+        found = (categories_of(value, name) for name, value in self._leaves(names))
+        return {name: labels for each in found for name, labels in each.items()}
+
+    def _leaves(self, names: list[str]) -> Iterator[tuple[str, Any]]:
         args, kwargs = self._arguments
         names = names + [f"args[{index}]" for index in range(len(names), len(args))]
-        named = dict(zip(names, args, strict=False)) | kwargs
-        return dict(entry for name, value in named.items() for entry in _arrays(name, value))
+        for name, value in (dict(zip(names, args, strict=False)) | kwargs).items():
+            yield from _leaves(name, value)
 
 
 def _copied(value: Any, indexable: bool) -> Any:
@@ -79,14 +89,20 @@ def _copied(value: Any, indexable: bool) -> Any:
     return value
 
 
-def _arrays(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping) or hasattr(value, "columns"):
         for key in getattr(value, "columns", value):
-            yield from _arrays(f"{name}.{key}", value[key])
-    elif isinstance(value, int | float | list | tuple) or hasattr(value, "__array__"):
+            yield from _leaves(f"{name}.{key}", value[key])
+    else:
+        yield name, value
+
+
+def _as_array(value: Any) -> np.ndarray | None:
+    if isinstance(value, int | float | list | tuple) or hasattr(value, "__array__"):
         with contextlib.suppress(ValueError, TypeError):  # a ragged list
             array = np.asarray(value)
             if array.dtype != object or all(isinstance(item, str) for item in array.flat):
-                yield name, array
+                return array
+    return None

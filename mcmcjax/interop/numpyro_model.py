@@ -65,6 +65,9 @@ class NumPyroJoint(Joint):
         given = {name: array for name, array in arrays.items() if array.dtype.kind == "f"}
         return {name: as_array(value) for name, value in (given | observed).items()}
 
+    def categories(self) -> dict[str, list[Any]]:
+        return self.arguments.categories(_parameter_names(self.model))
+
     def named_data(self, params: Values) -> Data:
         found: list[Any] = []
 

@@ -153,6 +153,9 @@ class Summed(Joint):
     def named_data(self, params: Values) -> Data:
         return self.inner.named_data(self._completed(params))
 
+    def categories(self) -> dict[str, list[Any]]:
+        return self.inner.categories()
+
     def unconstrained(self, values: Values) -> Values:
         return self.inner.unconstrained(values)
 

@@ -92,7 +92,7 @@ def _state(transform: Transform, inner: Any) -> MappedPoint:
 
 @adapter_for.register
 def _inner_adapter(kernel: Reparameterized, states: MappedPoint) -> tuple[Adapter, Kernel]:
-    inner, head = kernel.kernel, []
+    inner, head = kernel.kernel, list[Adapter]()
     learns_covariance = isinstance(inner, EuclideanKernel) and inner.covariance is None
     if learns_covariance and isinstance(kernel.transform, Field):
         count = len(kernel.transform.log_scales)

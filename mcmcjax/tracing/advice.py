@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import traceback
 from collections.abc import Iterator
 
 import jax
@@ -76,6 +77,11 @@ def is_from_python_function(error: BaseException) -> bool:
     return any(note.startswith(AT_A_POINT) for note in getattr(error, "__notes__", ()))
 
 
+def _is_from_numpyro_sample(error: BaseException) -> bool:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_globals.get("__name__") == "numpyro.primitives" for frame in frames)
+
+
 @contextlib.contextmanager
 def explaining(what: str) -> Iterator[None]:
     """Raise a `TypeError` with advice, about the function that `what` names."""
@@ -88,6 +94,11 @@ def explaining(what: str) -> Iterator[None]:
     except Exception as error:
         if is_from_python_function(error):
             raise
+        if isinstance(error, AssertionError) and _is_from_numpyro_sample(error):
+            raise TypeError(
+                f"{what} calls numpyro.sample. Import a NumPyro model with "
+                "mj.from_numpyro(model, *args)."
+            ) from error
         for sign, advice in _ADVICE_BY_MESSAGE.items():
             if isinstance(error, _KINDS_WITH_ADVICE) and re.search(sign, str(error)):
                 raise TypeError(f"{what} {advice}. ({error})") from error

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from mcmcjax.adaptation.tails import probe_tails
-from mcmcjax.adaptation.triangular import Need, learn
+from mcmcjax.adaptation.triangular import Learned, Need, learn
 from mcmcjax.adaptation.window import Window
 from mcmcjax.api.batch.peaks import Normals, climbed
 from mcmcjax.api.batch.programs import Programs
@@ -108,7 +108,7 @@ def is_doubtful(
     )
     if rows.infos.n_steps.mean() < _FEW_STEPS and probe_tails(covariance, window):
         return True
-    rng = programs.rngs[member]
-    return (
-        may_map and size > 1 and bool(learn(gradients, draws.x, draws.gradient, (), Need.NONE, rng))
-    )
+    if not may_map or size == 1:
+        return False
+    known = Learned(covariance, []), np.zeros(size, bool)
+    return bool(learn(gradients, draws.x, draws.gradient, *known, Need.NONE, programs.rngs[member]))

@@ -21,7 +21,7 @@ from mcmcjax.core.machine import fetch, one_blas_thread
 from mcmcjax.core.mixture import Mixture
 from mcmcjax.core.preconditioner import Dense, Preconditioner
 from mcmcjax.core.target import Target
-from mcmcjax.core.transform import Composed
+from mcmcjax.core.transform import Composed, Transform
 from mcmcjax.engine.chains import Chains
 from mcmcjax.engine.evidence import Block
 from mcmcjax.engine.landmarks import Landmarks, best_of_each, has_odd_slope
@@ -44,7 +44,7 @@ class Survey(NamedTuple):
     sketch: Sketch | None = None
     visits: Any = 0.0  # of the draws, to each of its components
     unread: int = 0  # how many of the last points in `seen` came after that look
-    transform: Composed | None = None  # if the kernel moves z, where all these points then lie
+    transform: Transform | None = None  # if the kernel moves z, where all these points then lie
 
     @classmethod
     def start(cls, backend: Backend, chains: Chains, init: Any) -> Self:
@@ -80,7 +80,7 @@ class Survey(NamedTuple):
             backend.get(Landmarks.of, block.inner(), chains.kernel.covariance)
         )
 
-    def through(self, transform: Composed) -> Self:
+    def through(self, transform: Transform) -> Self:
         """The same record, for a kernel that moves the z of another transform."""
         # A field's map holds near the draws only, and beyond them it makes peaks that are no modes.
         if self.seen is None or isinstance(transform, Field):
