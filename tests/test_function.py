@@ -253,3 +253,23 @@ def test_it_works_inside_jax_code():
     np.testing.assert_allclose(values, normal(x - means[:, None, None]))
     assert function([1, 2], 1.0) == -0.5
     assert_normal(mj.sample(lambda p: function(p["x"], 3.0), {"x": [0]}, seed=1).draws["x"], 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mean", [[3e30, 2459000.5], [3e-15, 2459000.5]])
+def test_a_box_prior_in_physical_units(mean):
+    sd = np.array([mean[0] / 10, 1e-3])
+
+    def log_density(x):
+        is_inside = 0 < x[0] < 3 * mean[0] and abs(x[1] - mean[1]) < 0.5
+        return -np.sum(((x - mean) / sd) ** 2) / 2 if is_inside else -np.inf
+
+    assert_normal(mj.sample(mj.from_function(log_density), mean + sd, seed=1).draws, mean, sd)
+
+
+@pytest.mark.slow
+def test_an_excluded_point_needs_no_gradient():
+    def with_gradient(x):
+        return -np.inf if (x <= 0).any() else (np.sum(4 * np.log(x) - x), 4 / x - 1)
+
+    assert_mean(mj.sample(mj.from_function(with_gradient, gradient=True), [1, 1], seed=1).draws, 5)

@@ -26,6 +26,17 @@ def two_modes(x, width=0.5):
     return 3 + jnp.logaddexp(narrow, jnp.log(0.2) + norm.logpdf(x, -10).sum())
 
 
+@pytest.mark.slow
+def test_a_mode_that_only_fine_steps_can_move_in():
+    def log_density(x):
+        narrow = jnp.log(0.3) + norm.logpdf(x, -15, 0.5).sum()
+        return jnp.logaddexp(narrow, jnp.log(0.7) + norm.logpdf(x, 15, 1.5).sum())
+
+    fit = mj.smc(log_density, [15, 15, 15], seed=1)
+    assert_evidence(fit, 0)
+    assert_row(fit, "x[0]", 6)
+
+
 def test_far_modes_get_their_weights_and_the_evidence():
     def run(**options):
         return mj.smc(two_modes, [-10, -10], seed=1, **options)

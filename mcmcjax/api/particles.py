@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -27,7 +27,7 @@ from mcmcjax.core.arrays import (
     take,
 )
 from mcmcjax.core.euclidean import EuclideanKernel, inner_states
-from mcmcjax.core.kernel import Kernel
+from mcmcjax.core.kernel import Fault, Kernel
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.machine import one_blas_thread
 from mcmcjax.engine import annealing
@@ -47,14 +47,22 @@ _MIXED, _AMPLY_MIXED = 1.6, 1.15
 _LONGEST_STRIDE = 32  # in units of the kernel's memory
 _MOST_STAGES, _LEAST_GAP = 2000, 1e-10
 _PARTICLES_FOR_A_FIT = 512
-# Of the particles, that never moved at one β: enough to vary the step size, and to go on moving.
-_SOME_STUCK, _MANY_STUCK = 0.005, 0.02
+# Of the particles, that never moved at one β: enough to go on moving, to vary the step size, and
+# to doubt the result.
+_FEW_STUCK, _SOME_STUCK, _MANY_STUCK = 0.002, 0.005, 0.02
 _FINEST_STEP = 0.05
+TOLERATED_SHARE = 0.002  # of transitions that diverge, or meet a NaN gradient
+
+
+class ParticleHMC(HarmonicHMC):
+    """Its step stays within a trajectory's length, so that a share of that step is a fine one."""
+
+    step_size_bounds: ClassVar[tuple[float, float]] = 0.0, 2.0
 
 
 def particle_kernel(model: Model) -> Kernel:
     """The move of the particles, when the user names none."""
-    hmc = HarmonicHMC(trajectory_length=QUARTER_PERIOD, jitter=0.25, frequency=1.0, max_steps=32)
+    hmc = ParticleHMC(trajectory_length=QUARTER_PERIOD, jitter=0.25, frequency=1.0, max_steps=32)
     return kernel_for(model.source.position, hmc if model.has_gradient else RandomWalk())
 
 
@@ -81,6 +89,7 @@ class Particles:
         self.stages: list[tuple[float, Tally]] = []
         self.origins = np.repeat(np.arange(islands), size // islands)  # each particle's island
         self.has_mixed, self._stride, self._varies_steps = True, 1, False
+        self.divergent_share = 0.0  # at the last β, of the finest steps in use
 
     def start(self, reference: Any, draws: PyTree) -> float:
         """Take draws from the reference as the rows. Gives the share that the target allows."""
@@ -172,20 +181,25 @@ class Particles:
         rows, total = [self._start], Tally()
         longest = _LONGEST_STRIDE * self.chains.kernel.memory(self.chains.dimension)
         while True:
+            were_varied, shares = self._varies_steps, []
             while len(rows) <= ROWS:
-                if self._varies_steps:
-                    # Half of the particles, at random, take the steps that a narrower mode needs.
-                    self._set_factors(np.maximum(self._rng.uniform(-1, 1, self.size), 0.0))
-                row, self.stats, tally = self._move(self._stride)
+                for steps in [1] * self._stride if were_varied else [self._stride]:
+                    row, tally, share = self._move_with_factors(steps)
+                    total, shares = total.plus(tally), [*shares, share]
                 rows.append(row)
-                total = total.plus(tally)
+            self.divergent_share = float(np.mean(shares))
             self.rows = _stacked(rows)
             time = _correlation_time(self.rows)
             x = _flat(self.rows.position)
             stuck = (x == x[:, :1]).all((1, 2)).mean() if self._is_real else 0.0
-            self._varies_steps |= stuck > _SOME_STUCK
+            diverges = self.beta == 1 and self.divergent_share > TOLERATED_SHARE
+            self._varies_steps |= stuck > _SOME_STUCK or diverges
             self.has_mixed = time <= _MIXED and stuck < _MANY_STUCK
-            if self.has_mixed or 2 * self._stride > longest:
+            if diverges and not were_varied:
+                rows = rows[-1:]
+                continue
+            # The few particles of a narrow mode decide its weight, so they too must have moved.
+            if (self.has_mixed and stuck < _FEW_STUCK) or 2 * self._stride > longest:
                 break
             rows, self._stride = rows[::2], 2 * self._stride
         if time < _AMPLY_MIXED:
@@ -193,6 +207,16 @@ class Particles:
         self.rows = take(self.rows, np.s_[:, 1:])
         self._set_factors(np.zeros(self.size))
         return total
+
+    def _move_with_factors(self, steps: int) -> tuple[Row, Tally, float]:
+        """Also gives the share of divergences, among the finest steps if the steps vary."""
+        if self._varies_steps:
+            # Half of the particles, at random, take the steps that a narrower mode needs.
+            self._set_factors(exponents := np.maximum(self._rng.uniform(-1, 1, self.size), 0.0))
+        row, self.stats, tally = self._move(steps)
+        if self._varies_steps and "diverging" in self.stats:
+            return row, tally, self.stats["diverging"][exponents > 0.5].mean()
+        return row, tally, tally.faults[Fault.ENERGY_ERROR] / (steps * self.size)
 
     def _set_factors(self, exponents: np.ndarray) -> None:
         """Scale each particle's step by a power of `_FINEST_STEP`. Only whole steps are tuned."""

@@ -33,6 +33,7 @@ MANY_CHAINS = 128
 _ONE_AT_INIT_IN = 8
 _BYTES_PER_COORDINATE = 200  # in the states and the windows of the warm-up
 
+_LEAST_SPACINGS = 256
 _ISOLATED = (
     "The log density is finite at init, but at no point next to it. Declare whole numbers with "
     "mj.constraints.integer, and other restrictions in `constraints` too."
@@ -138,8 +139,6 @@ class Starts:
             for chain in np.flatnonzero(faults == Fault.INFINITE_DENSITY)[:1]:
                 raise UnusableStart(explain(states, chain, "a start near init"))
             if not faults.any():
-                if attempt > 4 and _coincide(positions, centres):
-                    raise UnusableStart(_ISOLATED)
                 if faults_at_init.any() or not backend.get(_is_far_better, at_init, states):
                     return states
                 # A good init may be on a peak that is too narrow for a dispersed chain to find.
@@ -151,7 +150,7 @@ class Starts:
             positions = select(faults > 0, around(centres, radius), positions)
         if anchored:
             nearby = explain(states, faults.argmax(), "points next to init")
-            raise UnusableStart(f"{nearby} Declare whole numbers with mj.constraints.integer.")
+            raise UnusableStart(f"{_ISOLATED} {nearby}")
         raise UnusableStart(explain(at_init, 0, "init, and unusable at all points tried near it"))
 
     def _around(
@@ -167,7 +166,9 @@ class Starts:
         def scatter(name: str, constraint: Constraint, u: np.ndarray) -> np.ndarray:
             offsets = rng.uniform(-radius, radius, (labels.max() + 1, *u.shape[1:]))[labels]
             if is_continuous(u):
-                return (u + offsets).astype(u.dtype)
+                # A coordinate must move, however large it is or however close the others must stay.
+                least = _LEAST_SPACINGS * np.spacing(np.abs(u)).astype(float)
+                return (u + offsets * np.maximum(least / radius, 1)).astype(u.dtype)
             # A proposal of the user's may keep to a subset, such as permutations or spins of ±1.
             if not any(covers(key, name) for key in enumerated):
                 return u
@@ -246,15 +247,6 @@ def _unconstrain_each(target: Target, starts: PyTree, count: int) -> PyTree:
         for chain in range(count):
             check(chain)
         raise
-
-
-def _coincide(positions: PyTree, centres: PyTree) -> bool:
-    """Whether the search for usable starts has closed in to the last digits of a real parameter."""
-    pairs = zip(*map(jax.tree.leaves, (positions, centres)), strict=True)
-    return any(
-        is_continuous(u) and (np.abs(u - c) <= 16 * np.spacing(np.abs(c))).all(0).any()
-        for u, c in pairs
-    )
 
 
 def _explain(model: Model, state: Any, where: str) -> str:

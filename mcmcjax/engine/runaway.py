@@ -83,6 +83,8 @@ def _endless_ray(
     xp = namespace(states)
     distance = xp.median(abs(travelled), 0)
     leading = distance > 1e-3 * distance.max()
-    ahead = states.x + travelled * leading * xp.maximum(farthest**0.75 / distance.max(), 1e3)
+    # A parameter that starts at a huge value may have a width of that size too.
+    reach = xp.maximum(farthest**0.75, 1e3 * (leading * xp.median(abs(states.x), 0)).max())
+    ahead = states.x + travelled * leading * xp.maximum(reach / distance.max(), 1e3)
     level = evaluate(states.layout.unravel(ahead.astype(states.x.dtype))).log_density
     return leading & ((level > states.log_density - typical_drop(len(leading))).mean() >= _QUORUM)

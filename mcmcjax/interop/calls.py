@@ -68,7 +68,8 @@ class Calls(NamedTuple):
         # The function may change its argument in place.
         twin = jax.tree.map(np.copy, params) if self.with_gradient else None
         value = self.f(params, *self.data)
-        if self.gradient is True:
+        is_excluded = isinstance(value, float) and not value > -np.inf
+        if self.gradient is True and not is_excluded:
             if not (isinstance(value, tuple | list) and len(value) == 2):
                 raise _WrongResult("With gradient=True, the function must return a pair.")
             value, slope = value

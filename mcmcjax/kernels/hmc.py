@@ -64,9 +64,8 @@ class HMC(EuclideanKernel):
         if not np.all((jitter >= 0) & (jitter <= 1)):
             raise ValueError(f"jitter must be from 0 to 1, got {self.jitter!r}.")
         if not is_traced(persistence := self.persistence):
-            check_between("persistence", persistence, -math.inf, 1)
-            if np.any(np.asarray(persistence) < 0):
-                raise ValueError(f"persistence must not be negative, got {persistence!r}.")
+            if not np.all((np.asarray(persistence) >= 0) & (np.asarray(persistence) < 1)):
+                raise ValueError(f"persistence must be from 0 to below 1, got {persistence!r}.")
             # An int is static, so that plain HMC compiles no momentum into its state.
             self._set("persistence", 1.0 * persistence if np.any(persistence) else 0)
         if self.order not in INTEGRATORS:

@@ -8,7 +8,7 @@ from mcmcjax.api import describe
 from mcmcjax.api.angles import unwrapped
 from mcmcjax.api.draws import Draws
 from mcmcjax.api.fit import Fit
-from mcmcjax.api.particles import Particles
+from mcmcjax.api.particles import TOLERATED_SHARE, Particles
 from mcmcjax.api.problems import Problem
 from mcmcjax.api.summary import COLUMNS
 from mcmcjax.core.arrays import PyTree, reduce_by, take
@@ -18,7 +18,6 @@ from mcmcjax.engine.landmarks import Landmarks
 
 # By whether the caller fixed the count. Then only errors too large to be well known are a problem.
 _LARGEST_ERROR, _LEAST_ESS = {False: 0.1, True: 0.3}, {False: 400, True: 50}
-_TOLERATED_SHARE = 0.002  # of transitions that diverge, or meet a NaN gradient
 _APART = 0.4  # the share of a chain's draws that must lie beyond all particles
 _LEAST_MASS = 0.02  # of a lost mode, over the evidence
 _NORMAL_VOLUME = (2 * np.pi * np.e) ** 0.5
@@ -65,17 +64,17 @@ def _faulty_density(run: Particles) -> Problem | None:
             "The log density is +inf near the particles.",
             "To exclude a region, return -inf there. mj.sample names the point.",
         )
-    if tally.faults[Fault.NAN_GRADIENT] > _TOLERATED_SHARE * tally.steps * run.size:
+    if tally.faults[Fault.NAN_GRADIENT] > TOLERATED_SHARE * tally.steps * run.size:
         return Problem(
             "nan_gradient",
             "The gradient is NaN or infinite where the density is finite.",
             describe.NAN_GRADIENT_REMEDY,
         )
-    if (count := tally.faults[Fault.ENERGY_ERROR]) > _TOLERATED_SHARE * tally.steps * run.size:
+    if run.divergent_share > TOLERATED_SHARE:
         return Problem(
             "divergences",
-            f"{count} of {tally.steps * run.size} transitions at β = 1 diverged, so the particles "
-            "may miss a region where the density curves sharply.",
+            f"At β = 1, {run.divergent_share:.1%} of the transitions with the finest steps "
+            "diverged, so the particles may miss a region where the density curves sharply.",
             "Write a hierarchical model in its non-centred form, or use mj.sample and mj.evidence.",
         )
     return None
