@@ -82,10 +82,11 @@ def test_a_neck_that_the_first_draws_do_not_show_is_mapped():
 
 def test_a_random_walk_in_its_centred_form():
     y, times = np.random.default_rng(0).normal(size=30), np.arange(30)
-    fit = mj.sample(local_level, {"s": 1, "x": 0 * y}, data=y, constraints=POSITIVE, seed=1)
-    walk = np.minimum.outer(times, times)
-    assert_scale(fit.draws["s"], y, lambda s: 4 + s**2 * walk + np.eye(30))
-    assert gradients(fit) < 150_000
+    init, walk = {"s": 1, "x": 0 * y}, np.minimum.outer(times, times)
+    fits = [mj.sample(local_level, init, data=y, constraints=POSITIVE, seed=s) for s in range(1, 9)]
+    draws = np.concatenate([fit.draws["s"][:, :150] for fit in fits])
+    assert_scale(draws, y, lambda s: 4 + s**2 * walk + np.eye(30))
+    assert max(map(gradients, fits)) < 150_000
 
 
 def test_a_scale_for_each_coordinate_under_a_shared_one():

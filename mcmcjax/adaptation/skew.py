@@ -6,7 +6,7 @@ from scipy import special
 from mcmcjax.core.triangular import Warp
 
 LEVELS = np.array([0.004, 0.02, 0.05, 0.12, 0.25, 0.5, 0.75, 0.88, 0.95, 0.98, 0.996])
-_SKEWS, _TAILS = map(np.ravel, np.meshgrid(np.linspace(-0.6, 0.6, 13), np.linspace(0.6, 1.5, 10)))
+_POWERS = np.reshape(np.meshgrid(*2 * [2.0 ** (np.arange(-5, 8) / 4)]), (2, -1))
 _FARTHEST = 4.5  # about the largest z that a trajectory reaches
 
 
@@ -16,7 +16,9 @@ def fit_warp(own: np.ndarray, indices: np.ndarray, walls: np.ndarray | None = No
     `walls` are the values below and above which the density falls too steeply for a trajectory.
     """
     z = np.array([-_FARTHEST, _FARTHEST, *special.ndtri(LEVELS)])
-    ends, shapes = np.split(np.sinh(_TAILS[:, None] * np.arcsinh(z) + _SKEWS[:, None]), [2], 1)
+    count = _POWERS.shape[1]
+    each = Warp(np.arange(count), np.zeros(count), np.ones(count), _POWERS)
+    ends, shapes = np.split(each.forward(np.outer(z, np.ones(count))).T, [2], 1)
     centred = shapes - (means := shapes.mean(1, keepdims=True))
     widths = centred @ own / np.vecdot(centred, centred)[:, None]
     centres = own.mean(0) - widths * means
@@ -28,6 +30,4 @@ def fit_warp(own: np.ndarray, indices: np.ndarray, walls: np.ndarray | None = No
         )
     best = misfit.argmin(0)
     chosen = best, np.arange(len(best))
-    return Warp(
-        indices.astype(np.int32), centres[chosen], widths[chosen], _SKEWS[best], _TAILS[best]
-    )
+    return Warp(indices.astype(np.int32), centres[chosen], widths[chosen], _POWERS[:, best])

@@ -125,25 +125,33 @@ class Leading(Transform):
 
 
 class Warp(Transform):
-    """x = centre + width·sinh(tail·asinh(z) + skew) at some indices (Jones and Pewsey, 2009)."""
+    """x = centre ± width·((1 + |z|/p)ᵖ − 1) at some indices, with a power p for each side of zero.
+
+    It is the inverse of the transform of Yeo and Johnson (2000). With p = 2 a normal's tail becomes
+    an exponential one, as a log scale has in the neck of a funnel.
+    """
 
     indices: Array
     centre: Array
     width: Array
-    skew: Array
-    tail: Array
+    powers: Array  # (below or above, index)
 
     def push(self, z: Array) -> tuple[Array, Scalar]:
         xp, own = namespace(self, z), z[..., self.indices]
-        growth = xp.exp(self.tail * xp.arcsinh(own) + self.skew)
-        slope = self.width * self.tail * (growth + 1 / growth) / (2 * xp.sqrt(1 + own**2))
-        x = self.centre + self.width * (growth - 1 / growth) / 2
-        return self._with(z, x), xp.log(slope).sum(-1)
+        sign, power = self._side(own)
+        log_base = xp.log1p(sign * own / power)
+        x = self.centre + self.width * sign * xp.expm1(power * log_base)
+        return self._with(z, x), (xp.log(self.width) + (power - 1) * log_base).sum(-1)
 
     def inverse(self, x: Array) -> Array:
-        xp = namespace(self, x)
-        angle = xp.arcsinh((x[..., self.indices] - self.centre) / self.width)
-        return self._with(x, xp.sinh((angle - self.skew) / self.tail))
+        xp, own = namespace(self, x), (x[..., self.indices] - self.centre) / self.width
+        sign, power = self._side(own)
+        return self._with(x, sign * power * xp.expm1(xp.log1p(sign * own) / power))
+
+    def _side(self, values: Array) -> tuple[Array, Array]:
+        is_below = values < 0
+        power = namespace(self, values).where(is_below, self.powers[0], self.powers[1])
+        return 1 - 2 * is_below.astype(power.dtype), power
 
     def _with(self, vectors: Any, values: Array) -> Array:
         if (xp := namespace(self, vectors)) is not np:
