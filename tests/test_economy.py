@@ -62,6 +62,7 @@ def test_burn_in_ends_though_some_of_many_chains_keep_arriving():
     assert fit.tuning.transitions[fit.tuning.phase == "burn_in"].sum() < 150
 
 
+@pytest.mark.slow
 def test_a_costly_model_gets_fewer_chains_unless_cores_are_spare(monkeypatch):
     def log_density(x, y):
         return -((y - x) ** 2).sum() / 2

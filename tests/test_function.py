@@ -114,6 +114,7 @@ def test_a_pool_of_processes_changes_nothing():
     assert_same(shared.draws, mj.sample(mj.from_function(normal), [0, 0], seed=1).draws)
 
 
+@pytest.mark.slow
 def test_a_store_resumes_after_ctrl_c_unless_the_function_has_changed(tmp_path):
     settings = {"calls": 0, "stop_at": 0, "bump": 0.0}
 

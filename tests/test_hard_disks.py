@@ -211,6 +211,7 @@ def test_refusals_come_before_any_work(arguments, error, cause, monkeypatch):
         hard_disks.equation_of_state(**{"packing_fractions": 0.5} | arguments)
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_table_and_writes_the_pictures(tmp_path, capsys):
     command.main(["--out", str(tmp_path), "--replicas=32", "--cycles=16", "--max-cycles=1"])
     printed = capsys.readouterr().out

@@ -130,6 +130,7 @@ def test_a_custom_derivative_may_read_the_data_and_changed_values():
         assert fit.stats["acceptance_rate"].mean() > 0.8
 
 
+@pytest.mark.slow
 def test_a_kernel_and_observe_see_changed_values():
     settings = Slots(0.0)
 

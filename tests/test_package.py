@@ -35,6 +35,7 @@ def test_a_missing_extra_gives_its_install_command(monkeypatch, tmp_path):
         mj.load(ROOT / "tests/stores/format1")
 
 
+@pytest.mark.slow
 def test_the_pictures_of_a_fit(tmp_path):
     matplotlib.use("agg")
     name = r"$\notacommand$"
