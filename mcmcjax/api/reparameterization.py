@@ -29,7 +29,9 @@ from mcmcjax.engine.chains import Chains
 from mcmcjax.engine.evidence import Block
 from mcmcjax.engine.schedule import Schedule
 
-_MOST_MAPS, _MOST_FAILURES = 4, 4
+_MOST_MAPS, _SEARCHES_IN_BURN_IN = 4, 5
+# Searches far from equilibrium often fail, and must leave some for the tuning.
+_MOST_FAILURES = _SEARCHES_IN_BURN_IN + 3
 _LONG_BURN_IN = _LEAST_WARM_UP = 100  # transitions
 _LONG_TRAJECTORY = 50  # evaluations
 _POINTS, _MOST_CHAINS = 512, 64
@@ -70,7 +72,8 @@ class Searches(NamedTuple):
             )
             return bool(self.maps == 1 and ended.phase == Phase.TUNE and is_last)
         if ended.is_burning_in:
-            return any(ended.elapsed < _LONG_BURN_IN << k <= following.elapsed for k in range(4))
+            marks = (_LONG_BURN_IN << k for k in range(_SEARCHES_IN_BURN_IN))
+            return any(ended.elapsed < mark <= following.elapsed for mark in marks)
         is_slow = evaluations_per_step > _LONG_TRAJECTORY
         return bool(ended.phase == Phase.TUNE and (following.tuned == 1 or is_slow))
 
