@@ -111,7 +111,7 @@ class _Regression(NamedTuple):
         """Weighted by one over the precision of a first fit, and less where that fit is far off."""
         x = (points.x - np.median(points.x, 0)).T
         log_factor = np.tensordot(form.group.exponents, x[form.group.scales(members)], 1)
-        c, own = bounded_exp(log_factor), x[members]
+        c, own = np.asarray(bounded_exp(log_factor)), x[members]
         free = 0.0 if form.is_pinned else c**2
         powers = c**0, c, free * c**0
         residual = (

@@ -181,7 +181,7 @@ class Particles:
         rows, total = [self._start], Tally()
         longest = _LONGEST_STRIDE * self.chains.kernel.memory(self.chains.dimension)
         while True:
-            were_varied, shares = self._varies_steps, []
+            were_varied, shares = self._varies_steps, list[float]()
             while len(rows) <= ROWS:
                 for steps in [1] * self._stride if were_varied else [self._stride]:
                     row, tally, share = self._move_with_factors(steps)

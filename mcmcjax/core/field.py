@@ -1,6 +1,7 @@
 """The layers of the map for a large latent field."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -50,7 +51,8 @@ class SparseRoot(Transform):
         gradient, parts = gradient.copy(), []
         for level, own in zip(self.levels[::-1], self._clusters(gradient)[::-1], strict=True):
             parts.append(_flat(_each_times(level.roots.mT, own)))
-            np.add.at(gradient, (..., level.parents), _each_times(level.weights.mT, own))
+            parents: Any = ..., level.parents
+            np.add.at(gradient, parents, _each_times(level.weights.mT, own))
         return np.concatenate(parts[::-1], -1)
 
     def _clusters(self, vectors: Array) -> list[Array]:
