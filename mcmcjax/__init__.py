@@ -29,8 +29,10 @@ from mcmcjax.kernels.hmc import HMC
 from mcmcjax.kernels.independence import Independence
 from mcmcjax.kernels.mala import MALA
 from mcmcjax.kernels.metropolis_hastings import MetropolisHastings
+from mcmcjax.kernels.multiple_try import MultipleTry
 from mcmcjax.kernels.nuts import NUTS
 from mcmcjax.kernels.preconditioned import Preconditioned
+from mcmcjax.kernels.pseudo_marginal import PseudoMarginal
 from mcmcjax.kernels.random_walk import RandomWalk
 from mcmcjax.kernels.slice import Slice
 from mcmcjax.kernels.tempering import Tempering
@@ -60,9 +62,11 @@ __all__ = [
     "Interrupted",
     "Kernel",
     "MetropolisHastings",
+    "MultipleTry",
     "Population",
     "Preconditioned",
     "Problem",
+    "PseudoMarginal",
     "RandomWalk",
     "SamplingError",
     "SamplingWarning",

@@ -14,6 +14,7 @@ from mcmcjax.api.model import Model, Source, traceable_models
 from mcmcjax.api.problems import SamplingError
 from mcmcjax.api.settings import checked_seed
 from mcmcjax.core.arrays import PyTree, count_values, is_continuous, rebuild, take
+from mcmcjax.core.kernel import check_exact_density
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.machine import one_blas_thread
 from mcmcjax.core.noise import seed_of
@@ -85,6 +86,7 @@ def _check(fit: Any) -> None:
         raise TypeError(
             f"evidence takes a Fit, such as sample returns, not a {type(fit).__name__}."
         )
+    check_exact_density("evidence", fit.kernel)
     if fit.problems:
         problems = "\n".join(map(str, fit.problems))
         raise SamplingError(f"The evidence needs draws that can be trusted.\n{problems}", fit)

@@ -25,7 +25,7 @@ from mcmcjax.api.starts import Starts
 from mcmcjax.api.tuning import Tuning
 from mcmcjax.core.arguments import whole_number
 from mcmcjax.core.arrays import PyTree, take
-from mcmcjax.core.kernel import Fault, Kernel, check_kernel
+from mcmcjax.core.kernel import Fault, Kernel, check_exact_density, check_kernel
 from mcmcjax.core.layout import Layout
 from mcmcjax.kernels.reparameterized import Reparameterized
 from mcmcjax.tracing.advice import explaining_runtime_errors
@@ -101,6 +101,7 @@ def _checked(particles: Any, reference: Any, kernel: Any) -> tuple[int, ...]:
         raise TypeError(f"reference must be a function of the parameters, got {reference!r}.")
     if kernel is not None:
         check_kernel(kernel)
+        check_exact_density("smc", kernel)
         if kernel.couples_chains or hasattr(kernel, "ladder"):
             raise TypeError(
                 f"smc takes a kernel of one chain at one temperature, got {type(kernel).__name__}."

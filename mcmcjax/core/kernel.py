@@ -61,6 +61,8 @@ class Kernel(Module):
     """
 
     couples_chains: ClassVar[bool] = False
+    # Such a kernel multiplies the target by a random factor, which only its states know.
+    estimates_density: ClassVar[bool] = False
 
     def init(self, target: LogDensity, position: PyTree) -> Any:
         """The state of a chain that stands at `position`."""
@@ -156,6 +158,15 @@ def check_kernel(kernel: Any) -> None:
         raise TypeError(f"kernel must be an instance: write {kernel.__name__}().")
     if not isinstance(kernel, Kernel):
         raise TypeError(f"kernel must be an mj.Kernel, such as mj.HMC(), got {kernel!r}.")
+
+
+def check_exact_density(user: str, kernel: Kernel | None) -> None:
+    """Refuse a kernel that estimates a factor of the density, which `user` would leave out."""
+    if kernel is not None and kernel.estimates_density:
+        raise TypeError(
+            f"{user} needs the whole density, and {type(kernel).__name__} only estimates a factor "
+            "of it. Use that kernel on its own, in mj.sample or mj.run."
+        )
 
 
 def accept(key: Array, log_ratio: Array, proposal: Any, current: Any) -> tuple[Any, Info]:

@@ -16,7 +16,15 @@ from mcmcjax.core.arrays import Array, PyTree, like
 from mcmcjax.core.conditioned import Conditioned, Names, block_of, with_block
 from mcmcjax.core.data import is_number_list
 from mcmcjax.core.euclidean import EuclideanKernel
-from mcmcjax.core.kernel import Fault, Kernel, State, check_kernel, evaluations, is_divergent
+from mcmcjax.core.kernel import (
+    Fault,
+    Kernel,
+    State,
+    check_exact_density,
+    check_kernel,
+    evaluations,
+    is_divergent,
+)
 from mcmcjax.core.module import Module
 from mcmcjax.core.noise import Noise
 from mcmcjax.core.target import Density, LogDensity, Target
@@ -123,6 +131,7 @@ class Blockwise(Kernel):
 def check_part(whole: str, kernel: Any) -> None:
     """Refuse a kernel that cannot take turns with others."""
     check_kernel(kernel)
+    check_exact_density(whole, kernel)
     if hasattr(kernel, "ladder"):
         raise TypeError(f"Tempering cannot be a block. Write mj.Tempering(kernel=mj.{whole}(...)).")
     if kernel.couples_chains:

@@ -20,7 +20,7 @@ from mcmcjax.core.arrays import (
     take,
 )
 from mcmcjax.core.data import is_number_list
-from mcmcjax.core.kernel import Kernel, check_kernel, evaluations, is_divergent
+from mcmcjax.core.kernel import Kernel, check_exact_density, check_kernel, evaluations, is_divergent
 from mcmcjax.core.layout import Layout, covers, named_leaves
 from mcmcjax.core.noise import Noise, seed_of
 from mcmcjax.core.target import Density, LogDensity, Target
@@ -90,6 +90,7 @@ class Tempering(Kernel):
     def __post_init__(self) -> None:
         if self.kernel is not None:
             check_kernel(self.kernel)
+            check_exact_density("Tempering", self.kernel)
         if isinstance(self.kernel, Tempering):
             raise TypeError("Tempering cannot be nested.")
         if self.kernel is not None and self.kernel.couples_chains:

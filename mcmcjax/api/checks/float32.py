@@ -44,8 +44,11 @@ def find_changed_model(backend: Backend, block: Block, at_a_fault: bool = False)
         return Problem("round_off", cause, f"{casts.REMEDY}{f', or {IN_FLOAT64}' * is_float32}.")
     if at_a_fault or not (is_float32 and model.exact and hasattr(visited, "log_density")):
         return None
+    held = visited.log_density
+    if getattr(model.source.kernel, "estimates_density", False):
+        held = casts.log_densities(model.traced.density, visited.position)
     exact = casts.log_densities(model.exact, visited.position)
-    error = casts.disagreement(visited.log_density, exact, visited.position)
+    error = casts.disagreement(held, exact, visited.position)
     if error <= TOLERATED_NOISE:
         return None
     return Problem(

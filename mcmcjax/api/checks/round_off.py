@@ -35,7 +35,9 @@ def find_round_off(backend: Backend, run: Run) -> Problem | None:
     if changed or not hasattr(run.chains.states, "log_density"):
         return changed
     states = some_rows(backend, block)
-    cause = _coarse_position(states, block.steps) or _noisy_density(backend, run.chains, states)
+    cause = _coarse_position(states, block.steps)
+    if not run.chains.kernel.estimates_density:
+        cause = cause or _noisy_density(backend, run.chains, states)
     if cause is None:
         return None
     remedy = (

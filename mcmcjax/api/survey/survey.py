@@ -52,6 +52,8 @@ class Survey(NamedTuple):
         states = chains.states
         if not (isinstance(states, Point) and hasattr(chains.kernel, "covariance")):
             return cls()
+        if chains.kernel.estimates_density:
+            return cls()
         can_difference = states.x.dtype == np.float64 and chains.dimension <= _MOST_DIFFERENCED
         if chains.dimension > _MOST_COORDINATES or (states.gradient is None and not can_difference):
             return cls()
