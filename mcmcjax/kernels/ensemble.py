@@ -20,6 +20,7 @@ from mcmcjax.core.kernel import Info, Kernel, Population, metropolis
 from mcmcjax.core.target import LogDensity
 
 MOVES = ("stretch", "differential", "side")
+STRETCH_UNIT, SIDE_UNIT = 2.0, 1.687  # √d times each move's size, at a step_size of 1
 _LEAPS = 0.05  # of the differential moves, which take the whole difference to cross between modes
 
 
@@ -93,10 +94,10 @@ class Ensemble(Population, EuclideanKernel):
         b = others[(index + 1 + (for_b * (len(others) - 1)).astype(int)) % len(others)]
 
         sigma = self.completed(size).step_size
-        reach = 1 + 2 * sigma / size**0.5
+        reach = 1 + STRETCH_UNIT * sigma / size**0.5
         z = ((reach - 1) * u + 1) ** 2 / reach
         gamma = jnp.where(u < _LEAPS, 1.0, sigma * 2.38 / (2 * size) ** 0.5)
-        sideways = sigma * 1.687 / size**0.5 * jax.scipy.special.ndtri(u)
+        sideways = sigma * SIDE_UNIT / size**0.5 * jax.scipy.special.ndtri(u)
         totals = jnp.cumsum(jnp.array([self.moves.get(name, 0.0) for name in MOVES]))
         stretches, differs = for_move * totals[-1] < totals[:2, None]
         along = jnp.where(differs, gamma, sideways)[:, None] * (a - b)

@@ -5,6 +5,15 @@ Each takes `path=` to save the figure. Those for scaling also take `ax=` and `la
 
 from mcmcjax.plot.canvas import new_axes
 from mcmcjax.plot.fits import overview, warm_up
-from mcmcjax.plot.scaling import autocorrelation, cost, efficiency
+from mcmcjax.plot.scaling import autocorrelation, comparison, cost, efficiency, setting
 
-__all__ = ["autocorrelation", "cost", "efficiency", "new_axes", "overview", "warm_up"]
+__all__ = [
+    "autocorrelation",
+    "comparison",
+    "cost",
+    "efficiency",
+    "new_axes",
+    "overview",
+    "setting",
+    "warm_up",
+]

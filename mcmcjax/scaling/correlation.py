@@ -7,10 +7,12 @@ import numpy as np
 
 from mcmcjax.core.arguments import whole_number
 from mcmcjax.core.arrays import PyTree
-from mcmcjax.scaling.experiment import Experiment, checked_effort, entropy, limit_on
+from mcmcjax.scaling.experiment import Experiment, checked_effort, entropy
+from mcmcjax.scaling.meter import BURN_IN
 from mcmcjax.scaling.result import Result, kernel_name, rounded, table, with_margin
-from mcmcjax.scaling.sweep import Block, sweep
-from mcmcjax.scaling.theory import DiffusionLimit
+from mcmcjax.scaling.settings import own_step_size
+from mcmcjax.scaling.sweep import Group, sweep
+from mcmcjax.scaling.theory import DiffusionLimit, limit_on
 
 _CHAINS, _LAGS = 256, 40
 
@@ -59,35 +61,42 @@ def autocorrelation(
     chains, steps = checked_effort(chains, whole_number("steps", steps, minimum=1))
     seed = entropy(seed)
     experiment = Experiment.of(kernel, target, starts, chains, seed, _CHAINS)
-    kernel, ensemble, step_size = experiment.kernel, experiment.ensemble, experiment.step_size
-    if step_size is None:
+    kernel, step_size = experiment.kernel, own_step_size(experiment.kernel)
+    if step_size is None and hasattr(kernel, "step_size"):
         raise ValueError("Give the kernel a step_size, such as mj.RandomWalk(step_size=0.1).")
     lags = np.unique(np.ceil(np.arange(1, _LAGS + 1) * steps / _LAGS).astype(int))
-    count, centre = experiment.chains, ensemble.starts.mean(0)
+    count, centre = experiment.chains, experiment.ensemble.starts.mean(0)
 
-    def read(block: Block) -> np.ndarray:
-        before, after = block.starts - centre, block.positions - centre
-        lengths = (before**2 + after**2).sum(-1) / 2
-        return np.stack([(before * after).sum(-1), lengths, block.totals.acceptance], axis=-1)
+    def read(group: Group) -> np.ndarray:
+        def centred() -> np.ndarray:
+            positions = group.positions - centre
+            return positions.reshape(*positions.shape[:2], -1)
 
-    readings = sweep(
-        kernel, ensemble, np.array([step_size]), lags.tolist(), experiment.seed(), read
-    )
-    products, lengths, accepted = np.moveaxis(np.concatenate(readings), -1, 0)
+        group.burn_in(BURN_IN)
+        before, readings = centred(), []
+        for gap in np.diff(lags, prepend=0).tolist():
+            accepted, after = group.advance(gap).acceptance, centred()
+            readings.append(
+                [np.vecdot(before, after), (before**2 + after**2).sum(-1) / 2, accepted]
+            )
+        return np.moveaxis(readings, (0, 1), (-1, -2))
+
+    (readings,) = sweep(experiment, np.empty((1, 0)), experiment.seeds[2], read)
+    products, lengths, accepted = np.moveaxis(readings, 0, -1)
     # Centring on the starts' own mean scales the products by 1 − 1/n, the lengths by 1 − ρ/n.
     correlation = products.sum(1) / lengths.sum(1)
     correlation = correlation * count / (count - 1 + correlation)
     residuals = (products - correlation[:, None] * lengths) / lengths.mean(1, keepdims=True)
 
     limit, predicted = limit_on(kernel, target), None
-    if isinstance(limit, DiffusionLimit) and np.isfinite(limit.density.variance):
+    if step_size and isinstance(limit, DiffusionLimit) and np.isfinite(limit.density.variance):
         ell = step_size / limit.step_size(1.0, experiment.dimension)
         predicted = limit.autocorrelation(ell, experiment.dimension, lags)
     return Autocorrelation(
         kernel_name(kernel),
         experiment.dimension,
-        step_size,
-        float(accepted[-1].mean() / steps),
+        step_size or np.nan,
+        float(accepted.sum(0).mean() / steps),
         lags,
         correlation,
         residuals.std(1, ddof=1) / count**0.5,

@@ -1,4 +1,4 @@
-"""Acceptance and efficiency over a grid of step sizes."""
+"""Acceptance and efficiency over a grid of values of one setting."""
 
 import dataclasses
 import math
@@ -9,16 +9,18 @@ from scipy.interpolate import PchipInterpolator
 
 from mcmcjax.core.arguments import check_between
 from mcmcjax.core.arrays import PyTree
-from mcmcjax.scaling.experiment import Experiment, checked_effort, entropy, limit_on
-from mcmcjax.scaling.measurement import Estimate, Measurement, measure
-from mcmcjax.scaling.peak import Optimum, fit_peak, straightened, unstraightened
-from mcmcjax.scaling.result import Result, kernel_name, rounded, table, with_margin
-from mcmcjax.scaling.search import search
+from mcmcjax.scaling import measures, theory
+from mcmcjax.scaling.experiment import Experiment, checked_effort, entropy
+from mcmcjax.scaling.measurement import Estimate, Measurement
+from mcmcjax.scaling.meter import Meter
+from mcmcjax.scaling.observable import observable_name
+from mcmcjax.scaling.optimum import Optimum, search_along
+from mcmcjax.scaling.peak import fit_peak, straightened, unstraightened
+from mcmcjax.scaling.result import Result, heading, kernel_name, rounded, table, with_margin
+from mcmcjax.scaling.settings import STEP_SIZE, Setting, own_step_size, with_settings
 
-_CHAINS, _PROPOSALS, _PILOT_PROPOSALS = 256, 8192, 1024
+_CHAINS, _PROPOSALS = 256, 8192
 _RATES = np.linspace(0.95, 0.05, 13)
-# By default, chains judged by their means run for this many correlation times.
-_CORRELATION_TIMES = 25
 
 
 class Placement(NamedTuple):
@@ -40,10 +42,12 @@ class Placement(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Curve(Result):
-    """One kernel on one target. Each array has an entry for each of the rising `step_sizes`.
+    """One kernel on one target. Each array has an entry for each point measured.
 
+    settings: by name, the values of those that vary.
+    measure: how steps to a draw were counted, as `efficiency=` names it, or "checked jump".
     efficiency: independent draws for each evaluation of the gradient, or else of the density.
-    optimum: the fitted peak, if the step sizes surround it.
+    optimum: the fitted peak, if the points surround it.
     limit: the theory, where the target is a product that meets its conditions.
     """
 
@@ -61,34 +65,35 @@ class Curve(Result):
     chains: int
     steps: int
     seed: int
+    settings: dict[str, np.ndarray]
+    measure: str
+    observable: str | None
+    notes: list[str]
 
     @classmethod
     def of(
-        cls,
-        experiment: Experiment,
-        measured: Measurement,
-        optimum: Optimum | None,
-        limit: Any,
-        steps: int,
-        seed: int,
+        cls, meter: Meter, measured: Measurement, optimum: Optimum | None, **fields: Any
     ) -> Self:
+        experiment, own = meter.experiment, own_step_size(meter.experiment.kernel)
         acceptance = Estimate.jackknife(measured.acceptance)
         efficiency = Estimate.jackknife(measured.efficiency)
+        settings = dict(zip(experiment.names, measured.rows.T, strict=True))
         return cls(
             kernel=kernel_name(experiment.kernel),
             dimension=experiment.dimension,
-            step_sizes=measured.step_sizes,
+            step_sizes=settings.get(STEP_SIZE, np.full(len(measured.rows), own or np.nan)),
             acceptance=acceptance.value,
             acceptance_error=acceptance.error,
             efficiency=efficiency.value,
             efficiency_error=efficiency.error,
             gradients_per_step=measured.gradients_per_step[0],
             optimum=optimum,
-            limit=limit,
-            kernel_step_size=experiment.step_size,
-            chains=experiment.chains,
-            steps=steps,
-            seed=seed,
+            limit=limit_for(experiment, fields["measure"]),
+            kernel_step_size=own,
+            chains=meter.chains * experiment.walkers,
+            steps=meter.steps,
+            settings=settings,
+            **fields,
         )
 
     @property
@@ -108,14 +113,17 @@ class Curve(Result):
         """Where the kernel's own step size sits, if it has one within the range measured."""
         moving = self.step_sizes[self.efficiency > 0]
         own = self.kernel_step_size
-        if own is None or not moving.min(initial=np.inf) <= own <= moving.max(initial=0):
+        if list(self.settings) != [STEP_SIZE] or own is None:
             return None
-        return self.locate(step_size=own)
+        is_spanned = moving.min(initial=np.inf) <= own <= moving.max(initial=0)
+        return self.locate(step_size=own) if is_spanned else None
 
     def locate(self, *, step_size: Any = None, acceptance: Any = None) -> Placement:
         """Where a run with this step size, or else this acceptance rate, sits on the curve."""
         if (step_size is None) == (acceptance is None):
             raise TypeError("Give either step_size or acceptance.")
+        if list(self.settings) != [STEP_SIZE]:
+            raise ValueError(f"locate needs a curve over step_size, not {list(self.settings)}.")
         moving = self.efficiency > 0
         sizes, rates = self.step_sizes[moving], self.acceptance[moving]
         if step_size is None:
@@ -140,7 +148,7 @@ class Curve(Result):
             margins = 1.96 * self.steps_per_draw * self.efficiency_error / self.efficiency
             prices = self.best_efficiency / self.efficiency
         columns = [
-            ["step size", *map(rounded, self.step_sizes)],
+            *([heading(name), *map(rounded, values)] for name, values in self.settings.items()),
             ["acceptance", *map(with_margin, self.acceptance, 1.96 * self.acceptance_error)],
             ["steps/draw", *map(with_margin, self.steps_per_draw, margins)],
             ["gradients/step", *map(rounded, self.gradients_per_step)],
@@ -151,12 +159,13 @@ class Curve(Result):
             table(columns),
         ]
         if (best := self.optimum) is not None:
-            lines.append(
-                f"The best step size is {best.step_size}, which accepts {best.acceptance}."
-            )
+            for name, value in best.settings.items():
+                lines.append(
+                    f"The best {heading(name)} is {value}, which accepts {best.acceptance}."
+                )
         if self.run is not None:
             lines.append(f"As given: {self.run}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *measures.footnotes(self.measure, self.observable, self.notes)])
 
 
 def curve(
@@ -165,7 +174,10 @@ def curve(
     starts: PyTree = None,
     *,
     step_sizes: Any = None,
-    efficiency: str = "jump",
+    tune: Any = STEP_SIZE,
+    values: Any = None,
+    observable: Any = None,
+    efficiency: str = "auto",
     chains: int | None = None,
     steps: int | None = None,
     seed: Any = None,
@@ -175,34 +187,62 @@ def curve(
     target: one with exact draws, a fit from `sample`, or any log density with `starts`.
     starts: draws from the target along a leading axis, in the unconstrained space.
     step_sizes: by default, the kernel's own and those that accept from 5% to 95%.
-    efficiency: "jump" counts 4·Var(x)/E[jump²] steps to a draw. "means" counts the correlation
-        time, from the spread of the chains' means; it needs far more steps.
+    tune, values: another real field to vary, and its values. By default they surround its best.
+    observable, efficiency: as for `study`.
     """
     chains, steps = checked_effort(chains, steps, efficiency)
-    grid = None if step_sizes is None else _checked_grid(step_sizes)
+    if step_sizes is not None and (values is not None or tune != STEP_SIZE):
+        raise ValueError("Give step_sizes, or else tune and values.")
     seed = entropy(seed)
-    experiment = Experiment.of(kernel, target, starts, chains, seed, _CHAINS)
-    kernel, ensemble, own = experiment.kernel, experiment.ensemble, experiment.step_size
-    if grid is None:
-        pilot = search(kernel, ensemble, own or 1.0, _PILOT_PROPOSALS, experiment.seed())
-        grid = pilot.at_rates(_RATES)
-        if own is not None:
-            grid = np.union1d(grid[~np.isclose(grid, own, rtol=1e-3, atol=0)], [own])
-    steps = steps or enough_steps(experiment, grid, efficiency, _PROPOSALS)
-    measured = measure(kernel, ensemble, grid, steps, experiment.seed(), efficiency)
-    return Curve.of(experiment, measured, fit_peak(measured), limit_on(kernel, target), steps, seed)
+    experiment = Experiment.of(kernel, target, starts, chains, seed, _CHAINS, tune, observable)
+    if len(experiment.settings) != 1 or experiment.settings[0].is_count:
+        raise ValueError(f"curve varies one real field, not {tune!r}. Use mj.scaling.study.")
+    given = None
+    if step_sizes is not None or values is not None:
+        given = _checked_grid(experiment, values if step_sizes is None else step_sizes)
+
+    def attempt(efficiency: str, notes: list[str]) -> Curve:
+        meter = measures.METERS[efficiency](experiment, _PROPOSALS, steps)
+        with measures.trying_the_jump(efficiency, experiment):
+            setting, grid = (
+                _default_grid(meter) if given is None else (experiment.settings[0], given)
+            )
+        measured = meter.measure(grid[:, None])
+        measure = measures.vouch(efficiency, meter, measured)
+        measures.warn(meter.doubts)
+        notes += meter.doubts + meter.is_extrapolated * [
+            measures.extrapolation_note([experiment.dimension])
+        ]
+        peak = fit_peak(measured, scale=setting.scale)
+        optimum = None if peak is None else Optimum.of(experiment, peak)
+        labels = {"measure": measure, "observable": observable_name(observable), "notes": notes}
+        return Curve.of(meter, measured, optimum, seed=seed, **labels)
+
+    return measures.by_sound_measure(efficiency, attempt)
 
 
-def enough_steps(experiment: Experiment, grid: np.ndarray, efficiency: str, proposals: int) -> int:
-    """Steps to make this many proposals and, for "means", to forget the start many times over."""
-    steps = math.ceil(proposals / experiment.chains)
-    if efficiency == "jump":
-        return steps
-    pilot = measure(experiment.kernel, experiment.ensemble, grid, steps, experiment.seed())
-    # Step sizes that barely move would stretch the run without end. They come out as NaN.
-    draws = pilot.draws_per_step[0]
-    slowest = draws[draws >= draws.max() / 100].min()
-    return max(steps, math.ceil(_CORRELATION_TIMES / slowest)) if slowest > 0 else steps
+def limit_for(experiment: Experiment, measure: str) -> Any:
+    """The kernel's limit, if the experiment meets the conditions of its theorem."""
+    if experiment.names not in ((), (STEP_SIZE,)) or experiment.observable.program is not None:
+        return None
+    limit = theory.limit_on(
+        experiment.kernel, getattr(experiment.ensemble.target, "log_density", None)
+    )
+    # A trajectory's limit counts squared jumps, and its few steps to a draw are far from τ.
+    return (
+        None
+        if measure == "autocorrelation" and isinstance(limit, theory.TrajectoryLimit)
+        else limit
+    )
+
+
+def _default_grid(meter: Meter) -> tuple[Setting, np.ndarray]:
+    pilot = search_along(meter, list(meter.experiment.settings), 0)
+    grid = pilot.setting.scale.to_value(pilot.at_rates(_RATES))
+    own = own_step_size(meter.experiment.kernel)
+    if own is not None and pilot.setting.name == STEP_SIZE:
+        grid = np.union1d(grid[~np.isclose(grid, own, rtol=1e-3, atol=0)], [own])
+    return pilot.setting, grid
 
 
 def _check_spanned(name: str, value: Any, measured: np.ndarray) -> None:
@@ -216,8 +256,13 @@ def _check_spanned(name: str, value: Any, measured: np.ndarray) -> None:
         )
 
 
-def _checked_grid(step_sizes: Any) -> np.ndarray:
-    check_between("step_sizes", step_sizes, 0, np.inf)
-    if not np.size(step_sizes):
-        raise ValueError("step_sizes is empty.")
-    return np.unique(np.asarray(step_sizes, float))
+def _checked_grid(experiment: Experiment, values: Any) -> np.ndarray:
+    (name,) = experiment.names
+    label, low = ("step_sizes", 0) if name == STEP_SIZE else ("values", -np.inf)
+    check_between(label, values, low, np.inf)
+    if not np.size(values):
+        raise ValueError(f"{label} is empty.")
+    grid = np.unique(np.asarray(values, float))
+    for end in grid[[0, -1]].tolist():
+        with_settings(experiment.kernel, {name: end})
+    return grid

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
-from scipy.stats import iqr
 
 from mcmcjax.core.arrays import PyTree, take
 from mcmcjax.core.data import as_array, is_number_list
@@ -23,12 +22,11 @@ _TOLERATED_ROUND_OFF = 0.01
 
 
 class Ensemble(NamedTuple):
-    """`starts` has axes (chain, coordinate), and `variance` an entry for each coordinate."""
+    """`starts` has axes (chain, coordinate), or (population, walker, coordinate)."""
 
     target: Target
     layout: Layout
     starts: np.ndarray
-    variance: np.ndarray
     dtype: np.dtype
 
     @classmethod
@@ -46,31 +44,27 @@ class Ensemble(NamedTuple):
         target, layout = Target.of(density), Layout.of(starts, batch_axes=1)
         flat = np.asarray(layout.ravel(starts), float)
         dtype = _precision(target, layout, flat)
-        return cls(target, layout, flat, _variance(density, flat), dtype)
+        if not np.ptp(flat, axis=0).any():
+            raise ValueError("The starts are all one point. They must be draws from the target.")
+        return cls(target, layout, flat, dtype)
 
-    @classmethod
-    def drawn(cls, density: Any, chains: int, generator: np.random.Generator) -> Self:
-        """From the target's own exact draws."""
-        key = jax.random.wrap_key_data(jax.device_put(seed_words(generator)), impl="threefry2x32")
-        with jax.enable_x64(True):
-            starts = jax.device_get(density.sample(key, chains))
-        return cls.at(density, starts)
+    @property
+    def position(self) -> PyTree:
+        """One of the starts, to trace functions with."""
+        first = self.starts.reshape(-1, self.layout.size)[0]
+        return self.layout.unravel(first.astype(self.dtype))
+
+
+def exact_draws(density: Any, count: int, generator: np.random.Generator) -> PyTree:
+    """The target's own draws, in float64."""
+    key = jax.random.wrap_key_data(jax.device_put(seed_words(generator)), impl="threefry2x32")
+    with jax.enable_x64(True):
+        return jax.device_get(density.sample(key, count))
 
 
 def seed_words(generator: np.random.Generator) -> np.ndarray:
     """A fresh seed for `Noise`."""
     return generator.integers(2**32, size=2, dtype=np.uint32)
-
-
-def _variance(density: Any, starts: np.ndarray) -> np.ndarray:
-    if not np.ptp(starts, axis=0).any():
-        raise ValueError("The starts are all one point. They must be draws from the target.")
-    known = getattr(density, "variance", None)
-    variance = starts.var(0, ddof=1) if known is None or callable(known) else known
-    if not np.isfinite(variance).all():
-        # Heavy tails have no variance. That of a normal with the same quartiles stands in.
-        variance = iqr(starts, scale="normal") ** 2
-    return np.broadcast_to(variance, starts.shape[1:])
 
 
 def _precision(target: Target, layout: Layout, starts: np.ndarray) -> np.dtype:

@@ -1,7 +1,10 @@
-"""The arguments that `study`, `curve` and `autocorrelation` have in common."""
+"""A kernel, a target and chains in equilibrium: what every measurement starts from."""
 
+import dataclasses
+import functools
 import math
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -11,76 +14,117 @@ from mcmcjax.api.pure import run
 from mcmcjax.api.settings import checked_seed
 from mcmcjax.core.arguments import whole_number
 from mcmcjax.core.arrays import PyTree
-from mcmcjax.core.kernel import Kernel
+from mcmcjax.core.kernel import Kernel, check_kernel
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.noise import seed_of
 from mcmcjax.core.precision import working_precision
-from mcmcjax.scaling import theory
-from mcmcjax.scaling.ensemble import LEAST_CHAINS, Ensemble, seed_words
-from mcmcjax.scaling.measurement import EFFICIENCIES
-from mcmcjax.scaling.sweep import check_sweepable
-from mcmcjax.targets import ProductTarget
+from mcmcjax.scaling.ensemble import LEAST_CHAINS, Ensemble, exact_draws, seed_words
+from mcmcjax.scaling.observable import Observable, check_observable, more_draws
+from mcmcjax.scaling.settings import Setting, settings_of, with_settings
+from mcmcjax.tracing.advice import explaining
+from mcmcjax.tracing.target import TracedTarget, least_chains
 
 # Chains times coordinates. Beyond it, the counters that address the noise could collide.
 MOST_NUMBERS = 2**28
 _MOST_STEPS = 2**31
+_LEAST_WALKERS = 16
+EFFICIENCIES = ("auto", "autocorrelation", "jump", "means")
 
 
-class Experiment(NamedTuple):
-    """A kernel, chains in equilibrium, and the source of all further randomness."""
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    """The chains of a `Population` form several populations, each of which counts as one chain.
+
+    settings: the fields of the kernel that vary. A row of values has an entry for each.
+    """
 
     kernel: Any
+    settings: tuple[Setting, ...]
     ensemble: Ensemble
-    generator: np.random.Generator
+    observable: Observable
+    seeds: tuple[np.ndarray, ...]  # for pilot runs, for the check of the jump, and for results
 
     @classmethod
     def of(
-        cls, kernel: Any, target: Any, starts: PyTree, chains: int | None, seed: Any, usual: int
+        cls,
+        kernel: Any,
+        target: Any,
+        starts: PyTree,
+        chains: int | None,
+        seed: Any,
+        usual: int,
+        tune: Any = None,
+        observable: Any = None,
     ) -> Self:
         """`usual` is the number of chains to aim for, if the caller named none."""
         if isinstance(kernel, Fit) and target is None:
             kernel, target = kernel.kernel, kernel
         if isinstance(target, Fit) and target.target is None:
             raise ValueError("A fit that was loaded or unpickled has no log density to run on.")
-        check_sweepable(kernel)
+        settings = settings_of(kernel, tune)
+        check_observable(observable)
         generator = np.random.default_rng(seed)
+        seeds = tuple(seed_words(generator) for _ in range(3))
+
+        def shape(dimension: int) -> tuple[int, ...]:
+            return chain_shape(kernel, chains, usual, dimension)
+
+        is_exact = starts is None and hasattr(target, "sample") and not isinstance(target, type)
         if starts is not None:
             ensemble = Ensemble.at(target.target if isinstance(target, Fit) else target, starts)
         elif isinstance(target, Fit):
-            ensemble = _continued(target, chains or usual, generator)
-        elif hasattr(target, "sample") and not isinstance(target, type):
-            count = _chain_count(chains, usual, getattr(target, "dimension", 1))
-            ensemble = Ensemble.drawn(target, count, generator)
+            size = Layout.of(target.states.position, batch_axes=1).size
+            ensemble = _continued(target, math.prod(shape(size)), generator)
+        elif is_exact:
+            size = getattr(target, "dimension", None)
+            size = size or Layout.of(exact_draws(target, 1, generator), batch_axes=1).size
+            ensemble = Ensemble.at(target, exact_draws(target, math.prod(shape(size)), generator))
         else:
             raise TypeError(
                 "The chains must start in equilibrium. Pass a target with exact draws, such as "
                 "mj.targets.Gaussian(10) or Product(log_f)(10); or the fit from mj.sample; or a "
                 f"log density with starts= draws from it. Got {target!r}."
             )
-        available, dimension = ensemble.starts.shape
-        if chains is not None and chains > available:
-            raise ValueError(f"chains={chains} needs as many starts, but there are {available}.")
-        count = _chain_count(chains, usual, dimension)
-        spread_out = np.linspace(0, available, min(count, available), endpoint=False, dtype=int)
-        return cls(kernel, ensemble._replace(starts=ensemble.starts[spread_out]), generator)
+        chosen = _spread_out(ensemble.starts, shape(ensemble.layout.size), chains)
+        if observable is None:
+            observed = Observable.of_position(target, ensemble.starts, len(chosen))
+        else:
+            draws: Any = [ensemble.starts]
+            if is_exact:
+                draws = more_draws(target, ensemble.layout, len(chosen), generator)
+            observed = Observable.of_function(observable, ensemble, draws, len(chosen))
+        return cls(kernel, settings, ensemble._replace(starts=chosen), observed, seeds)
 
     @property
     def chains(self) -> int:
         return self.ensemble.starts.shape[0]
 
     @property
-    def dimension(self) -> int:
-        return self.ensemble.starts.shape[1]
+    def walkers(self) -> int:
+        """The size of a population, or 1."""
+        return math.prod(self.ensemble.starts.shape[1:-1])
 
     @property
-    def step_size(self) -> float | None:
-        """The kernel's own, if it has one."""
-        if np.ndim(self.kernel.step_size):
-            raise ValueError("step_size must be one number. Put unequal scales in covariance.")
-        return None if self.kernel.step_size is None else float(self.kernel.step_size)
+    def dimension(self) -> int:
+        return self.ensemble.starts.shape[-1]
 
-    def seed(self) -> np.ndarray:
-        return seed_words(self.generator)
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(setting.name for setting in self.settings)
+
+    def fixing(self, values: Mapping[str, Any]) -> Self:
+        """The experiment with some settings written into the kernel, where they no longer vary."""
+        rest = tuple(setting for setting in self.settings if setting.name not in values)
+        return dataclasses.replace(self, kernel=with_settings(self.kernel, values), settings=rest)
+
+    @functools.cached_property
+    def traced(self) -> tuple[Kernel, TracedTarget]:
+        """The kernel with a number in each field that varies, and the target, on the device."""
+        kernel = with_settings(self.kernel, {s.name: s.start for s in self.settings})
+        target, position = self.ensemble.target, self.ensemble.position
+        with explaining("The kernel or the log density"), working_precision(self.ensemble.dtype):
+            density = TracedTarget.of(target, position).for_kernel(kernel, target, position)
+            return jax.device_put((kernel, density))
 
 
 def entropy(seed: Any) -> int:
@@ -89,7 +133,7 @@ def entropy(seed: Any) -> int:
     return seed if isinstance(seed, int) else int.from_bytes(np.asarray(seed_of(seed)).tobytes())
 
 
-def checked_effort(chains: Any, steps: Any, efficiency: Any = "jump") -> tuple[Any, Any]:
+def checked_effort(chains: Any, steps: Any, efficiency: Any = "auto") -> tuple[Any, Any]:
     """`chains` and `steps` as ints, or None."""
     if not isinstance(efficiency, str) or efficiency not in EFFICIENCIES:
         raise ValueError(f"efficiency must be one of {list(EFFICIENCIES)}, got {efficiency!r}.")
@@ -98,16 +142,6 @@ def checked_effort(chains: Any, steps: Any, efficiency: Any = "jump") -> tuple[A
     if (steps or 0) > _MOST_STEPS:
         raise ValueError(f"steps can be at most {_MOST_STEPS:,}, got {steps:,}.")
     return chains, steps
-
-
-def limit_on(kernel: Kernel, target: Any) -> Any:
-    """The kernel's limit, if the target is a product that meets the theorem's conditions."""
-    if not isinstance(target, ProductTarget) or not _is_isotropic(kernel):
-        return None
-    try:
-        return theory.limit_of(kernel, target)
-    except ValueError:
-        return None
 
 
 def check_size(chains: int, dimension: int) -> None:
@@ -119,14 +153,26 @@ def check_size(chains: int, dimension: int) -> None:
         )
 
 
-def _chain_count(chains: int | None, usual: int, dimension: int) -> int:
-    count = chains or min(usual, max(2 * LEAST_CHAINS, 2**24 // dimension))
-    check_size(count, dimension)
-    return count
+def chain_shape(kernel: Kernel, chains: int | None, usual: int, dimension: int) -> tuple[int, ...]:
+    """(chains,), or (populations, walkers) where each half of the walkers spans the space."""
+    check_kernel(kernel)
+    shape: tuple[int, ...] = (chains or min(usual, max(2 * LEAST_CHAINS, 2**24 // dimension)),)
+    if kernel.couples_chains:
+        walkers = max(_LEAST_WALKERS, 2 * dimension + 2, least_chains(kernel, np.zeros(dimension)))
+        shape = max(LEAST_CHAINS, shape[0] // walkers), walkers
+    check_size(math.prod(shape), dimension)
+    return shape
 
 
-def _is_isotropic(kernel: Any) -> bool:
-    return isinstance(getattr(kernel, "covariance", None), str | None)
+def _spread_out(draws: np.ndarray, shape: tuple[int, ...], chains: int | None) -> np.ndarray:
+    """Evenly spaced draws in this shape, or with a shorter first axis if `chains` leaves it open."""
+    walkers = math.prod(shape[1:])
+    count = min(shape[0], len(draws) // walkers)
+    if count < (LEAST_CHAINS if chains is None else shape[0]):
+        needed = f"chains={chains}" if walkers == 1 else f"{shape[0]} populations of {walkers}"
+        raise ValueError(f"{needed} needs as many starts, but there are {len(draws)}.")
+    index = np.linspace(0, len(draws), count * walkers, endpoint=False, dtype=int)
+    return draws[index].reshape(count, *shape[1:], -1)
 
 
 def _continued(fit: Fit, count: int, generator: np.random.Generator) -> Ensemble:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mcmcjax.core.kernel import Kernel
-from mcmcjax.scaling.theory import Limit
+from mcmcjax.scaling.theory.limit import Limit, SavedLimit
 
 
 class Result:
@@ -31,7 +31,12 @@ class Result:
 def kernel_name(kernel: Kernel) -> str:
     """The class, and the order of its integrator where that is not the usual one."""
     order = getattr(kernel, "order", 2)
-    return type(kernel).__name__ + ("" if order == 2 else f"(order={order})")
+    return type(kernel).__name__ + (f"(order={order})" if order != 2 and type(order) is int else "")
+
+
+def heading(name: str) -> str:
+    """A setting's name as it stands over a column."""
+    return "step size" if name == "step_size" else name
 
 
 def table(columns: Sequence[Sequence[str]]) -> str:
@@ -62,8 +67,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Result):
         return value.to_dict()
     if isinstance(value, Limit):
-        names = "name", "roughness", "optimal_ell", "optimal_acceptance", "exponent"
-        value = {name: getattr(value, name) for name in names}
+        value = SavedLimit.of(value)
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):

@@ -1,122 +1,136 @@
-"""Find the range of step sizes around the best one, by short pilot runs and no theory."""
+"""Find the range of one setting around its best value, by short pilot runs and no theory."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from mcmcjax.core.kernel import Kernel
-from mcmcjax.scaling.ensemble import Ensemble
-from mcmcjax.scaling.measurement import measure
+from mcmcjax.scaling.measurement import Measurement
 from mcmcjax.scaling.peak import NEAR_PEAK, first_peak, near_peak, straightened
+from mcmcjax.scaling.settings import Setting
 
 POINTS = 6
-_PILOT_CHAINS = 32
 _MOST_ROUNDS = 20
 _STRIDE = 0.5
-_WIDEST = np.log(4)
 # Below this rate, a few lucky jumps would decide the pilot.
 _LEAST_ACCEPTANCE = 0.005
 _MANY_GRADIENTS, _MOST_GRADIENTS = 32, 2048
 
 
-class Pilot(NamedTuple):
-    """All the points tried so far, by rising log σ."""
+class NoPeak(ValueError):
+    """A setting has no best value that a search can find."""
 
+
+class Pilot(NamedTuple):
+    """All the points tried so far, in rising order along the setting's axis."""
+
+    setting: Setting
     x: np.ndarray
     acceptance: np.ndarray
     efficiency: np.ndarray
     gradients: np.ndarray
 
     @classmethod
-    def of(
-        cls, x: np.ndarray, acceptance: np.ndarray, efficiency: np.ndarray, gradients: np.ndarray
-    ) -> Self:
-        """Once the acceptance has collapsed, any recovery is a resonance, and does not count."""
+    def of(cls, setting: Setting, table: np.ndarray) -> Self:
+        x, acceptance, efficiency, gradients = table[:, np.unique(table[0], return_index=True)[1]]
+        if not setting.is_step_size:
+            return cls(setting, x, acceptance, efficiency, gradients)
+        # Once the acceptance has collapsed, any recovery is a resonance, and does not count.
         least = np.minimum.accumulate(acceptance)
         sound = (least > _LEAST_ACCEPTANCE) & (acceptance < 2 * least + 0.03)
-        return cls(x, least, efficiency * sound, gradients)
+        return cls(setting, x, least, efficiency * sound, gradients)
+
+    @property
+    def best(self) -> float:
+        return self.x[first_peak(self.efficiency)]
+
+    @property
+    def reach(self) -> float:
+        """How far from the peak a fit may go. Other settings matter less than the step size."""
+        return np.log(4 if self.setting.is_step_size else 10)
 
     def around_peak(self) -> np.ndarray:
-        """Step sizes that span the top of the curve."""
+        """The two ends of the top of the curve."""
         near, best = near_peak(self.efficiency), first_peak(self.efficiency)
         level, ends = NEAR_PEAK * self.efficiency[best], []
         for inner, outer in (near.start, near.start - 1), (near.stop - 1, near.stop):
             pair = np.clip([outer, inner], 0, len(self.x) - 1)
             ends.append(np.interp(level, self.efficiency[pair], self.x[pair]))
-        low, high = np.clip(ends, self.x[best] - _WIDEST, self.x[best] + _WIDEST)
-        return np.exp(np.linspace(low, high, POINTS))
+        return np.clip(ends, self.best - self.reach, self.best + self.reach)
 
     def at_rates(self, rates: np.ndarray) -> np.ndarray:
-        """Step sizes that accept about these rates, in rising order."""
-        best = first_peak(self.efficiency)
+        """Rising points that accept about these rates, or else a wide range around the peak."""
         graded = (self.acceptance > _LEAST_ACCEPTANCE) & (self.acceptance < 0.999)
         x, y = self.x[graded], straightened(self.acceptance[graded])
-        if len(x) < 3 or np.ptp(y) < 0.3 or np.polyfit(x, y, 1)[0] < 0.3:
-            return np.exp(self.x[best] + np.linspace(-2, 1, len(rates)) * _WIDEST)
-        slope, wanted = np.polyfit(x, y, 1)[0], straightened(rates)
-        beyond = wanted - np.clip(wanted, y[0], y[-1])
-        return np.unique(np.exp(np.interp(wanted, y, x) + beyond / slope))
+        is_graded = self.setting.is_step_size and len(x) >= 3 and np.ptp(y) >= 0.3
+        if is_graded and (slope := np.polyfit(x, y, 1)[0]) >= 0.3:
+            wanted = straightened(rates)
+            points = np.interp(wanted, y, x) + (wanted - np.clip(wanted, y[0], y[-1])) / slope
+        else:
+            points = self.best + np.linspace(-2, 1, len(rates)) * self.reach
+        return np.unique(np.clip(points, *self.setting.limits))
 
 
-def search(
-    kernel: Kernel, ensemble: Ensemble, guess: float, proposals: int, seed: np.ndarray
-) -> Pilot:
-    """Widen the range until it holds the peak, then narrow it until the peak is resolved.
+def search(setting: Setting, measure: Callable[[np.ndarray], Measurement]) -> Pilot:
+    """Widen the range until it holds the peak or meets a limit, then narrow it around the peak.
 
-    Each step size that is tried gets about this many `proposals`.
+    `measure` takes values of the setting.
     """
-    steps = proposals // min(_PILOT_CHAINS, len(ensemble.starts))
-    x: np.ndarray | None = np.log(guess) + _STRIDE * (np.arange(POINTS) - (POINTS - 1) / 2)
+    x: np.ndarray | None
+    x = setting.scale.to_axis(setting.start) + _STRIDE * (np.arange(POINTS) - (POINTS - 1) / 2)
     table = np.empty((4, 0))
     for _ in range(_MOST_ROUNDS):
         if x is None:
             break
-        measured = measure(kernel, ensemble, np.exp(x), steps, seed, least_chains=_PILOT_CHAINS)
-        acceptance, efficiency = np.nan_to_num([measured.acceptance[0], measured.efficiency[0]])
-        table = np.hstack([table, [x, acceptance, efficiency, measured.gradients_per_step[0]]])
-        pilot = Pilot.of(*table[:, table[0].argsort()])
+        x = np.clip(x, *setting.limits)
+        measured = measure(setting.scale.to_value(x))
+        found = np.nan_to_num([measured.acceptance[0], measured.efficiency[0]], posinf=0)
+        table = np.hstack([table, [x, *found, measured.gradients_per_step[0]]])
+        pilot = Pilot.of(setting, table)
         x = _next_points(pilot)
     best = first_peak(pilot.efficiency)
-    if x is None and pilot.acceptance[best] > 4 * _LEAST_ACCEPTANCE:
-        return pilot
+    if x is None and pilot.efficiency.any() and pilot.acceptance[best] > 4 * _LEAST_ACCEPTANCE:
+        if np.ptp(pilot.efficiency) > 0:
+            return pilot
     raise _no_peak(pilot)
 
 
 def _next_points(pilot: Pilot) -> np.ndarray | None:
-    x, best, near = pilot.x, first_peak(pilot.efficiency), near_peak(pilot.efficiency)
+    x, near, (low, high) = pilot.x, near_peak(pilot.efficiency), pilot.setting.limits
     strides = _STRIDE * np.arange(1, POINTS + 1)
     if not pilot.efficiency.any():
         # Either nothing is accepted, or the steps are too small to change the position.
-        rising = pilot.acceptance[-1] > _LEAST_ACCEPTANCE
+        rises = pilot.acceptance[-1] > _LEAST_ACCEPTANCE
     else:
-        rising = near.stop == len(x) and x[-1] < x[best] + _WIDEST
-    if rising:
-        return x[-1] + strides
-    if near.start == 0 and x[0] > x[best] - _WIDEST:
-        if pilot.gradients[0] > _MOST_GRADIENTS:
+        rises = near.stop == len(x) and x[-1] < pilot.best + pilot.reach
+    falls = near.start == 0 and x[0] > pilot.best - pilot.reach
+    for goes_on, end, sign in (rises and x[-1] < high, -1, 1), (falls and x[0] > low, 0, -1):
+        if goes_on and pilot.gradients[end] > _MOST_GRADIENTS:
             raise _no_peak(pilot)
-        # Trajectories of a set length grow dearer as their step shrinks.
-        return x[0] - strides / (3 if pilot.gradients[0] > _MANY_GRADIENTS else 1)
+        if goes_on:
+            # A trajectory grows dearer as its step shrinks, or as its length grows.
+            is_dear = pilot.gradients[end] >= max(pilot.gradients.max(), _MANY_GRADIENTS)
+            return x[end] + sign * strides / (3 if is_dear else 1)
     if near.stop - near.start >= 4:
         return None
     low, high = x[max(near.start - 1, 0)], x[min(near.stop, len(x) - 1)]
     return np.linspace(low, high, POINTS + 2)[1:-1]
 
 
-def _no_peak(pilot: Pilot) -> ValueError:
-    best, (low, high) = first_peak(pilot.efficiency), np.exp(pilot.x[[0, -1]])
-    if pilot.gradients[0] > _MOST_GRADIENTS:
+def _no_peak(pilot: Pilot) -> NoPeak:
+    name, (low, high) = pilot.setting.name, pilot.setting.scale.to_value(pilot.x[[0, -1]])
+    if pilot.gradients.max() > _MOST_GRADIENTS:
         cause = (
-            f"a step already takes {pilot.gradients[0]:.0f} gradients. Is the trajectory too long "
-            "for the target's scale, or does it leave the support?"
+            f"a step already takes {pilot.gradients.max():.0f} gradients. Is the trajectory too "
+            "long for the target's scale, or does it leave the support?"
         )
     elif not pilot.efficiency.any():
         cause = "the chains do not move at any of them."
-    elif pilot.acceptance[best] <= 4 * _LEAST_ACCEPTANCE:
+    elif pilot.acceptance[first_peak(pilot.efficiency)] <= 4 * _LEAST_ACCEPTANCE:
         cause = (
-            "rare long jumps dominate, as they do with heavy tails or distant modes in few "
-            "dimensions. Pass step_sizes to mj.scaling.curve to see them."
+            "rare long jumps dominate, as they do with heavy tails, distant modes or a step that "
+            "is too large. Pass step_sizes to mj.scaling.curve to see them."
         )
     else:
-        cause = "the efficiency has no peak. Does the kernel use step_size, and keep its target?"
-    return ValueError(f"Found no best step size from {low:.2g} to {high:.2g}: {cause}")
+        cause = f"the efficiency has no peak. Does the kernel use {name}, and keep its target?"
+    return NoPeak(f"Found no best {name} from {low:.2g} to {high:.2g}: {cause}")

@@ -8,13 +8,17 @@ from mcmcjax.adaptation.trajectory import QUARTER_PERIOD
 from mcmcjax.core.kernel import Kernel
 from mcmcjax.kernels.barker import Barker
 from mcmcjax.kernels.dynamics import INTEGRATORS
+from mcmcjax.kernels.ensemble import Ensemble
 from mcmcjax.kernels.hmc import HMC
 from mcmcjax.kernels.mala import MALA
+from mcmcjax.kernels.multiple_try import MultipleTry
 from mcmcjax.kernels.random_walk import RandomWalk
 from mcmcjax.scaling.product import marginal_of
 from mcmcjax.scaling.theory.constants import barker_constant, fisher_information, langevin_constant
 from mcmcjax.scaling.theory.flow import follow
 from mcmcjax.scaling.theory.limit import DiffusionLimit, Limit, RoundTripLimit, TrajectoryLimit
+from mcmcjax.scaling.theory.walks import multiple_try, side_move, stretch_move
+from mcmcjax.targets import ProductTarget
 
 
 def random_walk(log_f: Any = None) -> DiffusionLimit:
@@ -71,11 +75,28 @@ def limit_of(kernel: Kernel, log_f: Any = None) -> DiffusionLimit | TrajectoryLi
 
     HMC's is that of its mean trajectory length, whatever the jitter.
     """
-    if type(kernel) is HMC and kernel.num_steps is None:
+    if type(kernel) is MultipleTry:
+        return multiple_try(log_f, kernel.tries)
+    if type(kernel) is Ensemble:
+        moves = tuple(name for name, weight in kernel.moves.items() if weight)
+        law = {("stretch",): stretch_move, ("side",): side_move}.get(moves)  # type: ignore[arg-type]
+        return law(log_f) if law else None
+    if type(kernel) is HMC and kernel.num_steps is None and not kernel.persistence:
         length = QUARTER_PERIOD if kernel.trajectory_length is None else kernel.trajectory_length
         return hmc(log_f, length, kernel.order)
     diffusions: dict[type, Any] = {RandomWalk: random_walk, MALA: mala, Barker: barker}
     return diffusions[type(kernel)](log_f) if type(kernel) in diffusions else None
+
+
+def limit_on(kernel: Kernel, target: Any) -> Any:
+    """The kernel's limit, if the target is a product that meets the theorem's conditions."""
+    is_isotropic = isinstance(getattr(kernel, "covariance", None), str | None)
+    if not (isinstance(target, ProductTarget) and is_isotropic):
+        return None
+    try:
+        return limit_of(kernel, target)
+    except ValueError:
+        return None
 
 
 def _swap_roughness(log_f: Any) -> float:

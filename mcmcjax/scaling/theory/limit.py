@@ -2,15 +2,20 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy.interpolate import CubicSpline
 from scipy.optimize import minimize_scalar
 from scipy.special import ndtr, ndtri
 
 from mcmcjax.core.arguments import check_between
 from mcmcjax.scaling.marginal import Marginal
 from mcmcjax.scaling.theory.diffusion import relaxation
+
+_SPREADS = np.geomspace(1e-3, 30, 81)
+_RATES = np.linspace(0.01, 0.99, 50)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,3 +140,100 @@ class TrajectoryLimit(Limit):
     def steps_per_draw(self, ell: Any, dimension: Any) -> Any:
         """4·Var(x)/E[jump²], the same in every dimension."""
         return self.steps_if_accepted / self.acceptance(ell) * np.ones(np.shape(dimension))
+
+
+@dataclasses.dataclass(frozen=True)
+class TabulatedLimit(DiffusionLimit):
+    """A diffusion whose acceptance has no closed form, with a step of ℓ/√d.
+
+    curve: from the spreads cℓ of a plain step's log ratio, to the acceptance and the speed over ℓ².
+    evaluations: of the density, in a step.
+    unit: if the kernel scales its step by d itself, the ℓ at a `step_size` of 1.
+    jump_share: how much of the squared jump adds up to the diffusion.
+    """
+
+    curve: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]] = dataclasses.field(repr=False)
+    evaluations: float = 1.0
+    unit: float | None = None
+    jump_share: float = 1.0
+
+    @property
+    def step_size_exponent(self) -> float:
+        return super().step_size_exponent if self.unit is None else 0.0
+
+    @property
+    def exponent(self) -> float:
+        return 1.0
+
+    def step_size(self, ell: Any, dimension: Any) -> Any:
+        return super().step_size(ell, dimension) / (self.unit or 1.0)
+
+    def acceptance(self, ell: Any) -> Any:
+        return self._at(ell)[..., 0][()]
+
+    def speed(self, ell: Any) -> Any:
+        """h(ℓ), the progress made in a step."""
+        return self._at(ell)[..., 1] * np.asarray(ell, float) ** 2
+
+    def ell(self, acceptance: Any) -> Any:
+        """The ℓ that gives an acceptance rate, or NaN if none does."""
+        check_between("acceptance", acceptance, 0, 1)
+        ells = np.geomspace(_SPREADS[-1], _SPREADS[0], 4096) / self.roughness
+        return np.interp(acceptance, self.acceptance(ells), ells, left=np.nan, right=np.nan)[()]
+
+    @functools.cached_property
+    def optimal_ell(self) -> float:
+        ells = _SPREADS / self.roughness
+        best = self.speed(ells).argmax()
+        bounds = ells[best - 1], ells[best + 1]
+        return float(minimize_scalar(lambda ell: -self.speed(ell), bounds=bounds).x)
+
+    @property
+    def optimal_acceptance(self) -> float:  # type: ignore[override]
+        return float(self.acceptance(self.optimal_ell))
+
+    def price(self, acceptance: Any) -> Any:
+        ell = self.ell(acceptance)
+        return self.optimal_speed / self.speed(np.nan_to_num(ell, nan=1.0)) + 0 * ell
+
+    def gradients_per_step(self, ell: Any, dimension: Any) -> Any:
+        return self.evaluations
+
+    def steps_per_draw(self, ell: Any, dimension: Any) -> Any:
+        return super().steps_per_draw(ell, dimension) * self.jump_share
+
+    def _at(self, ell: Any) -> np.ndarray:
+        check_between("ell", ell, 0, np.inf)
+        spread = np.clip(self.roughness * np.asarray(ell, float), _SPREADS[0], _SPREADS[-1])
+        return np.exp(self._spline(np.log(spread)))
+
+    @functools.cached_property
+    def _spline(self) -> CubicSpline:
+        return CubicSpline(np.log(_SPREADS), np.log(np.column_stack(self.curve(_SPREADS))))
+
+
+class SavedLimit(NamedTuple):
+    """A limit as a file holds it. `prices` are those at evenly spaced acceptance rates."""
+
+    name: str
+    roughness: float
+    optimal_ell: float
+    optimal_acceptance: float
+    exponent: float
+    prices: np.ndarray
+
+    @classmethod
+    def of(cls, limit: Limit) -> Self:
+        return cls._make(
+            [*(getattr(limit, name) for name in cls._fields[:-1]), limit.price(_RATES)]
+        )
+
+    @staticmethod
+    def first_release_prices(name: str, exponent: float) -> np.ndarray:
+        """0.1.0 saved no curve, but had only diffusions and HMC, whose exponents fix theirs."""
+        speed_power = 1 if name.startswith("HMC") else 2
+        return Limit(name, 1.0, round(speed_power / (2 * exponent)), speed_power).price(_RATES)
+
+    def price(self, acceptance: Any) -> Any:
+        """As `Limit.price`, by interpolation."""
+        return 1 / np.interp(acceptance, _RATES, 1 / self.prices, left=np.nan, right=np.nan)
