@@ -145,7 +145,7 @@ class ArrivalMeter(Meter):
         while True:
             # The blocks lengthen with the clock, and stay within about 3% of it.
             gap = 2 ** int(math.log2(max(group.clock // BLOCKS, 1)))
-            totals, means, _ = group.record(gap)
+            totals, _, means = group.record(gap)
             way = 1 - means.sum(-1) / means.shape[-1] ** 0.5 / self._way
             way = np.fmax.accumulate(np.fmax(way, gone[..., None]), axis=-1)
             before = np.concatenate([gone[..., None] + 0 * way[..., :1], way[..., :-1]], axis=-1)
@@ -155,7 +155,7 @@ class ArrivalMeter(Meter):
             sums, gone = sums + (counts[..., None] * each).sum(2), way[..., -1]
             arrived, costs = gone >= self._share, sums[..., 2].mean(1)
             soonest = costs[arrived.all(1)].min(initial=self._soonest)
-            is_stuck = (totals.moves.sum((1, 2)) == 0) & (group.clock >= _PILOT_STEPS / 16)
+            is_stuck = (totals.squared_jump.sum((1, 2)) == 0) & (group.clock >= _PILOT_STEPS / 16)
             is_over = arrived.all(1) | (costs > _PATIENCE * soonest)
             is_over |= is_stuck & (totals.acceptance.sum((1, 2)) < 1e-3)
             if is_over.all() or group.clock >= most:

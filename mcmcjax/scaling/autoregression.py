@@ -2,17 +2,18 @@
 
 Block means lose nothing of τ, whatever the length of a block. An autoregression follows a decay, an
 oscillation or a mixture of them, and continues it beyond the lags that the run covers. It is fitted
-forwards and backwards at once, which keeps it precise where the correlation has hardly begun to fall.
+forwards and backwards at once, which keeps it precise where the correlation has hardly fallen.
 """
 
-from typing import NamedTuple
+import itertools
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mcmcjax.scaling.experiment import Experiment
 from mcmcjax.scaling.jump import by_jump, total_variance
 from mcmcjax.scaling.measurement import Measurement, replicates
-from mcmcjax.scaling.sweep import BLOCKS, Group, Totals, sweep
+from mcmcjax.scaling.sweep import BLOCKS, SKETCH_WIDTH, Group, Totals, sweep
 
 ORDER = 8
 _LONGER_ORDER = 2 * ORDER
@@ -55,13 +56,16 @@ def correlate(
 
     def work(group: Group) -> tuple[Totals, np.ndarray, np.ndarray, np.ndarray]:
         group.burn_in(effort.burn_in)
-        sums: list[np.ndarray] = []
-        for _ in range(effort.rounds):
-            totals, means, squares = group.record(effort.gap)
-            parts = np.sum(totals, -1), means @ means.mT, means.mean(2), squares.mean(2)
-            sums = list(map(np.add, sums, parts)) if sums else list(parts)
-        products, means, squares = (part / effort.rounds for part in sums[1:])
-        return Totals(*sums[0]), _windows(products, _LONGER_ORDER), means, squares
+        sums: list[Any] = [0.0] * 4
+        # A product of narrow matrices is slow, so the series of a few features go side by side.
+        together = max(SKETCH_WIDTH // experiment.features, 1)
+        for rounds in itertools.batched(range(effort.rounds), together, strict=False):
+            totals, squares, means = zip(*(group.record(effort.gap) for _ in rounds), strict=True)
+            wide = np.concatenate(means, -1)
+            parts = np.sum(totals, (0, -1)), wide @ wide.mT, sum(means).sum(2), sum(squares).sum(2)
+            sums = list(map(np.add, sums, parts))
+        products, count = _windows(sums[1], _LONGER_ORDER) / effort.rounds, effort.rounds * BLOCKS
+        return Totals(*sums[0]), products, sums[2] / count, sums[3] / count
 
     totals, products, means, squares = sweep(experiment, rows, seed, work, effort.chains)
     jumped, chains = by_jump(experiment, rows, totals, effort.steps), means.shape[1]

@@ -9,11 +9,12 @@ from mcmcjax.scaling.autoregression import ORDER, Correlation, Effort, correlate
 from mcmcjax.scaling.experiment import Experiment
 from mcmcjax.scaling.measurement import Estimate, Measurement
 from mcmcjax.scaling.meter import BURN_IN, Meter
-from mcmcjax.scaling.sweep import BLOCKS, SKETCH_WIDTH
+from mcmcjax.scaling.peak import first_peak
+from mcmcjax.scaling.sweep import BLOCKS, MOST_IN_A_GROUP, SKETCH_WIDTH
 
 # A run's work is its coordinates times its evaluations. A chain's upkeep counts as this many more.
 _UPKEEP = 32
-_PILOT_WORK, _FULL_WORK = 2**26, 2**31
+_PILOT_WORK, _FULL_WORK = 2**25, 2**31
 # Series times features. These give τ to about 2% and 0.6%.
 _PILOT_READINGS, _FULL_READINGS = 2**12, 2**15
 _FEW_FEATURES, _LEAST_CHAINS = 64, 16
@@ -22,7 +23,10 @@ _RELEVANT = 0.6  # of the best efficiency
 _SEEN = 0.3  # A correlation that falls below this within the fit is not extrapolated.
 # No reversible kernel mixes faster than its jump shows, while many mix a little slower.
 _FASTER, _SLOWER = 0.02, 0.1
-_GROWTH, _LOST, _DRIFT = 0.01, 0.25, 0.05
+_GROWTH, _LOST = 0.01, 0.25
+# A sketch misses the variance of features that move together by up to a third.
+_DRIFT, _SKETCHED_DRIFT = 0.05, 0.35
+_CHECKED, _CHECKED_ROWS = 0.3, 3  # the least share of the best efficiency, and how many rows
 
 
 class CorrelationMeter(Meter):
@@ -35,7 +39,8 @@ class CorrelationMeter(Meter):
                 "An autocorrelation needs a finite variance, and this target has none. Give a "
                 'bounded observable, such as jnp.tanh, or efficiency="jump".'
             )
-        self._features = min(experiment.walkers * experiment.observable.mean.size, SKETCH_WIDTH)
+        self._features = min(experiment.features, SKETCH_WIDTH)
+        self._drift = _SKETCHED_DRIFT if experiment.features > SKETCH_WIDTH else _DRIFT
         self._gap, self._burn_in, self._gradients = 1, BURN_IN, 1.0
 
     def pilot(self, rows: np.ndarray) -> Measurement:
@@ -63,16 +68,26 @@ class CorrelationMeter(Meter):
         return found.measured._replace(draws_per_step=draws)
 
     def mismatch(self, jumped: Measurement) -> float | None:
-        """τ + 1 over the jump's figure, if the two disagree near the top of the curve."""
+        """τ + 1 over the jump's figure, if they disagree. The rows are rising step sizes.
+
+        The jump must be right at its own peak, and must hide nothing faster at smaller steps.
+        Larger steps are left out, since a resonance that turns x into −x has a small τ too.
+        """
+        shares = np.nan_to_num(jumped.efficiency[0])
+        if not shares.any():
+            return None
+        best = first_peak(shares)
+        first = np.argmax(shares >= _CHECKED * shares[best])
+        chosen = np.unique(np.linspace(first, best, _CHECKED_ROWS).round().astype(int))
+        jumped = Measurement(jumped.rows[chosen], *(values[:, chosen] for values in jumped[1:]))
         self._follow(jumped)
-        self._gap = max(self._wanted_gap(jumped), 1)
+        self._gap = self._wanted_gap(jumped)
         found = self._settle(jumped.rows, self._pilot_effort, self.experiment.seeds[1])
         self.doubts = self._drift_doubts(found)
-        is_faster = _exceeds(found, np.negative, found.over_jump, _FASTER)
-        if not (is_faster or _exceeds(found, np.positive, found.over_jump, _SLOWER)):
-            return None
-        ratios = found.over_jump[0, _relevant(found.measured)]
-        return float(ratios.min() if is_faster else ratios.max())
+        if _exceeds(found, np.negative, found.over_jump, _FASTER):
+            return float(found.over_jump[0, _relevant(found.measured)].min())
+        at_peak = Estimate.jackknife(found.over_jump[:, -1])
+        return float(at_peak.value) if at_peak.low > 1 + _SLOWER else None
 
     def shortfall(self, lags_per_draw: float) -> Estimate:
         """By what factor τ exceeds a fit that sees only this share of it, in the best row."""
@@ -95,7 +110,7 @@ class CorrelationMeter(Meter):
             self.chains = min(effort.chains, self.experiment.chains)
             if _exceeds(found, np.abs, found.growth, _GROWTH):
                 least = 2 * effort.gap
-            if _exceeds(found, np.abs, found.drift, _DRIFT):
+            if _exceeds(found, np.abs, found.drift, self._drift):
                 self._burn_in = min(4 * self._burn_in, 16 * BURN_IN)
             better = effort_for(max(self._wanted_gap(found.measured), least), len(rows))
             is_apt = effort.gap / 3 <= better.gap <= 1.5 * effort.gap
@@ -132,11 +147,11 @@ class CorrelationMeter(Meter):
         gap = int(np.clip(blocks / fewest, 1, gap))
         series = max(readings / self._features, proposals / (BLOCKS * gap * experiment.walkers))
         series = max(min(series, blocks / gap), _LEAST_CHAINS)
-        rounds = math.ceil(series / max(experiment.chains, _LEAST_CHAINS))
+        rounds = math.ceil(series / np.clip(experiment.chains, _LEAST_CHAINS, MOST_IN_A_GROUP))
         return Effort(gap, math.ceil(series / rounds), rounds, max(self._burn_in, ORDER * gap))
 
     def _drift_doubts(self, found: Correlation) -> list[str]:
-        if not _exceeds(found, np.abs, found.drift, _DRIFT):
+        if not _exceeds(found, np.abs, found.drift, self._drift):
             return []
         drifts = found.drift[0, _relevant(found.measured)]
         return [

@@ -17,6 +17,7 @@ from mcmcjax.scaling.observable import observable_name
 from mcmcjax.scaling.optimum import Optimum, search_along
 from mcmcjax.scaling.peak import fit_peak, straightened, unstraightened
 from mcmcjax.scaling.result import Result, heading, kernel_name, rounded, table, with_margin
+from mcmcjax.scaling.search import POINTS
 from mcmcjax.scaling.settings import STEP_SIZE, Setting, own_step_size, with_settings
 
 _CHAINS, _PROPOSALS = 256, 8192
@@ -200,6 +201,9 @@ def curve(
     given = None
     if step_sizes is not None or values is not None:
         given = _checked_grid(experiment, values if step_sizes is None else step_sizes)
+
+    most_rows = max(POINTS, len(_RATES) + 1 if given is None else len(given))
+    experiment = dataclasses.replace(experiment, most_rows=most_rows)
 
     def attempt(efficiency: str, notes: list[str]) -> Curve:
         meter = measures.METERS[efficiency](experiment, _PROPOSALS, steps)

@@ -36,6 +36,7 @@ class Experiment:
     """The chains of a `Population` form several populations, each of which counts as one chain.
 
     settings: the fields of the kernel that vary. A row of values has an entry for each.
+    most_rows: how many rows a measurement is expected to have at most.
     """
 
     kernel: Any
@@ -43,6 +44,7 @@ class Experiment:
     ensemble: Ensemble
     observable: Observable
     seeds: tuple[np.ndarray, ...]  # for pilot runs, for the check of the jump, and for results
+    most_rows: int = 1
 
     @classmethod
     def of(
@@ -109,6 +111,11 @@ class Experiment:
         return self.ensemble.starts.shape[-1]
 
     @property
+    def features(self) -> int:
+        """The size of the observable, for all the walkers."""
+        return self.walkers * self.observable.mean.size
+
+    @property
     def names(self) -> tuple[str, ...]:
         return tuple(setting.name for setting in self.settings)
 
@@ -165,7 +172,7 @@ def chain_shape(kernel: Kernel, chains: int | None, usual: int, dimension: int) 
 
 
 def _spread_out(draws: np.ndarray, shape: tuple[int, ...], chains: int | None) -> np.ndarray:
-    """Evenly spaced draws in this shape, or with a shorter first axis if `chains` leaves it open."""
+    """Evenly spaced draws in this shape. Unless `chains` was given, fewer will do."""
     walkers = math.prod(shape[1:])
     count = min(shape[0], len(draws) // walkers)
     if count < (LEAST_CHAINS if chains is None else shape[0]):

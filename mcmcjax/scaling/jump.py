@@ -67,7 +67,7 @@ class MeansMeter(JumpMeter):
 def by_jump(experiment: Experiment, rows: np.ndarray, totals: Totals, steps: int) -> Measurement:
     """The measurement that the totals of some first chains give."""
     with np.errstate(all="ignore"):
-        acceptance, moves, jump, gradients = (replicates(total) / steps for total in totals)
+        acceptance, moves, gradients, jump = (replicates(total) / steps for total in totals)
         # A Metropolis kernel moves with the probability that it reports. Counting that in place of
         # the coin tosses removes most of the noise. Other kernels, such as NUTS, fail the test.
         count = totals.moves.shape[1] * experiment.walkers * steps

@@ -76,7 +76,8 @@ def optimise(
 ) -> Found:
     """`guess` has values to start from, such as the best ones in another dimension."""
     settings = tuple(s._replace(start=guess.get(s.name, s.start)) for s in experiment.settings)
-    experiment = dataclasses.replace(experiment, settings=settings)
+    most_rows = _POINTS_ACROSS[len(settings)] ** len(settings)
+    experiment = dataclasses.replace(experiment, settings=settings, most_rows=most_rows)
     for setting in settings:
         if setting.is_count:
             return _best_count(experiment, meter_for, setting)
@@ -91,7 +92,9 @@ def _best_reals(meter: Meter) -> Found:
     limits = np.reshape([setting.limits for setting in settings], (-1, 2))
     for attempt in range(_ATTEMPTS, 0, -1):
         sides = [np.linspace(*ends, _POINTS_ACROSS[len(box)]) for ends in box]
-        values = (setting.scale.to_value(side) for setting, side in zip(settings, sides))
+        values = (
+            setting.scale.to_value(side) for setting, side in zip(settings, sides, strict=True)
+        )
         measured = meter.measure(np.array(list(itertools.product(*values))))
         peak = fit_surface(measured, [setting.scale for setting in settings])
         if peak is None:

@@ -1,42 +1,31 @@
-"""The compiled loop that moves every chain at every row of settings, and keeps only sums.
+"""Run an experiment's chains at many rows of settings, in groups.
 
-A chain draws the same random numbers in each row, so the noise is made once and a measured curve is
-smooth. An accelerator takes the whole batch at once. A CPU takes it in groups of chains that fit its
-cache, one group to a core; the grouping does not change the random numbers.
+An accelerator takes as many chains at once as fit. A CPU takes groups that fit its cache, one to a
+core. The grouping does not change the random numbers.
 """
 
-import functools
 import math
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from mcmcjax.core.arrays import Array, cast_floats, like
-from mcmcjax.core.kernel import Kernel, evaluations
-from mcmcjax.core.layout import Layout
 from mcmcjax.core.machine import count_cores
-from mcmcjax.core.module import Module
-from mcmcjax.core.noise import Noise
 from mcmcjax.core.precision import platform, working_precision
-from mcmcjax.engine.compiling import compiled
+from mcmcjax.scaling import loop
 from mcmcjax.scaling.experiment import Experiment
-from mcmcjax.scaling.settings import with_settings
 from mcmcjax.tracing.advice import explaining
-from mcmcjax.tracing.program import Program
-from mcmcjax.tracing.target import TracedTarget
 
 BLOCKS = 32  # in a `Series`
-SKETCH_WIDTH = 1024
-# Totals stay accurate in float32 for this many steps. The host adds blocks up in float64.
+SKETCH_WIDTH = 256
+# Sums stay accurate in float32 for this many steps. The host adds blocks up in float64.
 _LONGEST_BLOCK = 4096
 # How many coordinates move in one operation.
 _CPU_NUMBERS, _ACCELERATOR_NUMBERS = 2**12, 2**27
-_BEFORE_THE_FIRST = np.uint32(2**32 - 1)
+MOST_IN_A_GROUP = 512
 _FIELDS_OF_THE_POSITION = {"position", "x", "layout", "log_density", "gradient"}
 
 
@@ -45,69 +34,40 @@ class Totals(NamedTuple):
 
     acceptance: Any
     moves: Any
-    squared_jump: Any
     gradients: Any
+    squared_jump: Any
 
 
 class Series(NamedTuple):
     """Successive blocks of transitions, with axes (row, chain, block, ...).
 
-    means: of the centred observable over each block, as a sketch.
-    squares: the squared length of that sketch at the end of each block.
+    squares: the squared length of the centred observable's sketch at the end of each block.
+    means: of that sketch over each block.
     """
 
     totals: Totals
-    means: Any
-    squares: Any
-
-
-class _Model(Module):
-    """All that the loop reads but never changes."""
-
-    kernel: Kernel
-    target: TracedTarget
-    layout: Layout
-    names: tuple[str, ...]
-    observable: Program | None
-    centre: Array
-    signs: Array | None
-
-    def kernel_at(self, row: Array) -> Any:
-        return with_settings(self.kernel, dict(zip(self.names, row, strict=True)))
-
-    def features(self, state: Any) -> Array:
-        if self.observable is None:
-            return self.layout.ravel(state.position).astype(self.centre.dtype)
-        observe = jax.vmap(self.observable) if self.kernel.couples_chains else self.observable
-        return observe(state.position)
-
-    def sketch(self, features: Array) -> Array:
-        """Features added up with random signs, which keeps the mean of every inner product."""
-        flat = features.reshape(*features.shape[:2], -1)
-        if self.signs is None:
-            return flat
-        flat = jnp.pad(flat, [(0, 0), (0, 0), (0, self.signs.size - flat.shape[-1])])
-        return (flat.reshape(*flat.shape[:2], *self.signs.shape) * self.signs).sum(-2)
+    squares: np.ndarray
+    means: np.ndarray
 
 
 class Group:
-    """Some of the chains, at every row of settings."""
+    """Some of the chains, at every row of settings. `record` is room for a CPU to write in."""
 
     def __init__(
-        self, model: _Model, rows: Array, seed: Array, chains: Array, starts: Array, at_once: bool
+        self, model: loop.Model, rows: int, chains: Any, starts: Any, record: loop.Summary | None
     ) -> None:
-        self.clock, self._at_once = 0, at_once
-        self._fixed = model, *jax.device_put((rows, seed, chains))
-        self._states = _initial_states(*self._fixed, starts)
+        self.clock, self.room, self._model, self._rows = 0, record, model, rows
+        self._chains = jax.device_put(chains)
+        self._states = loop.initial_states(model, self._chains, starts)
 
     @property
     def positions(self) -> np.ndarray:
         """Flat, with axes (row, chain, ...)."""
-        return self._fixed[0].layout.ravel(jax.device_get(self._states).position)
+        return self._model.layout.ravel(jax.device_get(self._states).position)[: self._rows]
 
     def burn_in(self, steps: int) -> None:
         """Let a variable such as a momentum settle, if the state has one that may start off."""
-        state, kernel = self._states, self._fixed[0].kernel
+        state, kernel = self._states, self._model.kernel
         fields = getattr(state, "_fields", None) or getattr(state, "__dataclass_fields__", [None])
         if not (set(fields) <= _FIELDS_OF_THE_POSITION or hasattr(kernel, "equilibrated")):
             self.advance(steps)
@@ -121,23 +81,27 @@ class Group:
         totals: Any = 0.0
         means: Any = 0.0
         for length in np.diff([*range(0, steps, _LONGEST_BLOCK), steps]).tolist():
-            series = jax.device_get(self._run(1, length))
-            totals = totals + np.array([total[0] for total in series.totals], float)
-            means = means + series.means[0] * np.float64(length / steps)
+            series = self.record(length, blocks=1)
+            totals = totals + np.sum(series.totals, -1)
+            means = means + series.means[:, :, 0] * (length / steps)
         return Totals(*totals), means
 
-    def record(self, gap: int) -> Series:
-        """Make `BLOCKS` blocks of `gap` transitions."""
-        series = cast_floats(jax.device_get(self._run(BLOCKS, gap)), np.float64)
-        return jax.tree.map(lambda values: np.moveaxis(values, 0, 2), series)
-
-    def _run(self, blocks: int, gap: int) -> Series:
-        # One program serves every length on a CPU. An accelerator would wait for the host in it.
-        lengths = (blocks, gap) if self._at_once else np.array([blocks, gap], np.uint32)
-        advance = _advance_at_once if self._at_once else _advance_in_turn
-        self._states, series = advance(*self._fixed, self._states, np.uint32(self.clock), lengths)
+    def record(self, gap: int, blocks: int = BLOCKS) -> Series:
+        """Make some blocks of `gap` transitions."""
+        given = self._model, self._chains, self._states
+        if self.room is None:
+            self._states, record = loop.advance_at_once(*given, np.uint32(self.clock), blocks, gap)
+        else:
+            counts = np.array([self.clock, self._rows, blocks, gap], np.uint32)
+            self._states, record = loop.advance_in_turn(*given, self.room, counts)
+            self.room = record
         self.clock += blocks * gap
-        return series
+        scalars, sums = (
+            np.moveaxis(np.asarray(part)[:blocks, : self._rows], 0, 2).astype(float, order="C")
+            for part in record
+        )
+        *totals, squares = np.moveaxis(scalars, -1, 0)
+        return Series(Totals(*totals), squares, np.divide(sums, gap, out=sums))
 
 
 def sweep[T](
@@ -153,131 +117,48 @@ def sweep[T](
     chains: run only the first groups, which hold at least this many.
     width: of the sketch. An observable that is no wider is recorded as it is.
     """
-    ensemble, observable, count = experiment.ensemble, experiment.observable, experiment.chains
-    at_once, rows = platform() != "cpu", np.asarray(rows, ensemble.dtype)
-    size = _group_size(count, ensemble.starts[0].size, len(rows), at_once)
-    features, signs = experiment.walkers * observable.mean.size, None
+    ensemble, count, dtype = experiment.ensemble, experiment.chains, experiment.ensemble.dtype
+    on_cpu, features, signs = platform() == "cpu", experiment.features, None
+    size = _group_size(count, ensemble.starts[0].size, len(rows), on_cpu)
     if features > width:
         shape = math.ceil(features / width), int(width)
-        signs = np.random.default_rng(seed).choice(np.array([-1, 1], ensemble.dtype), shape)
-    centre = observable.mean.astype(ensemble.dtype)
-    fields = *experiment.traced, ensemble.layout, experiment.names, observable.program
-    with working_precision(ensemble.dtype):
-        model = jax.device_put(_Model(*fields, centre, signs))
+        signs = np.random.default_rng(seed).choice(np.array([-1, 1], dtype), shape)
+    # A CPU skips the rows that pad the table, and so compiles only one program.
+    room = max(len(rows), experiment.most_rows * on_cpu)
+    padded = rows[np.arange(room) % len(rows)].astype(dtype)
+    program, centre = experiment.observable.program, experiment.observable.mean.astype(dtype)
+    fields = *experiment.traced, ensemble.layout, experiment.names, program, centre, signs
+    with working_precision(dtype):
+        model = jax.device_put(loop.Model(*fields, padded, seed))
+    own = threading.local()
 
     def run_group(first: int) -> T:
         # The last group may wrap around, which keeps every group the same shape.
         numbers = np.arange(first, first + size, dtype=np.uint32)
-        starts = ensemble.starts[numbers % count].astype(ensemble.dtype)
-        with explaining("The kernel or the log density"), working_precision(ensemble.dtype):
-            return work(Group(model, rows, seed, numbers, starts, at_once))
+        starts = ensemble.starts[numbers % count].astype(dtype)
+        with explaining("The kernel or the log density"), working_precision(dtype):
+            if on_cpu and not hasattr(own, "room"):
+                parts = (
+                    np.zeros((BLOCKS, room, size, n), dtype) for n in (5, min(features, width))
+                )
+                own.room = jax.device_put(loop.Summary(*parts), may_alias=False)
+            group = Group(model, len(rows), numbers, starts, getattr(own, "room", None))
+            result = work(group)
+            own.room = group.room
+            return result
 
-    with ThreadPoolExecutor(1 if at_once else count_cores()) as pool:
+    with ThreadPoolExecutor(count_cores() if on_cpu else 1) as pool:
         groups = list(pool.map(run_group, range(0, min(chains or count, count), size)))
     return jax.tree.map(lambda *parts: np.concatenate(parts, axis=1)[:, :count], *groups)
 
 
-def _group_size(chains: int, numbers: int, rows: int, at_once: bool) -> int:
+def _group_size(chains: int, numbers: int, rows: int, on_cpu: bool) -> int:
     """The chains in each of some nearly equal groups."""
-    if at_once:
-        room = _ACCELERATOR_NUMBERS // (rows * (numbers + BLOCKS * min(numbers, SKETCH_WIDTH)))
-    else:
-        # Several groups keep every core busy, and let a pilot run just one of them.
-        room = min(_CPU_NUMBERS // numbers, max(chains // 8, min(chains // 2, 32)))
-    return math.ceil(chains / math.ceil(chains / max(room, 1)))
-
-
-@compiled()
-def _initial_states(model: _Model, rows: Array, seed: Array, chains: Array, starts: Array) -> Any:
-    def start(row: Array, chain: Array, x: Array) -> Any:
-        if x.ndim > 1:
-            walkers = chain * np.uint32(len(x)) + lax.iota(np.uint32, len(x))
-            return jax.vmap(start, (None, 0, 0))(row, walkers, x)
-        kernel, noise = model.kernel_at(row), Noise(seed, _BEFORE_THE_FIRST, chain)
-        state = kernel.init_with_noise(noise, model.target, model.layout.unravel(x))
-        if hasattr(kernel, "equilibrated"):
-            return kernel.equilibrated(noise.stream(0).key(), model.target, state)
-        return state
-
-    each = jax.vmap(jax.vmap(start, (None, 0, 0)), (0, None, None))
-    return model.target.run_kernel(each, rows, chains, starts)
-
-
-def _advance(
-    mapped: Callable[..., Any],
-    model: _Model,
-    rows: Array,
-    seed: Array,
-    chains: Array,
-    states: Any,
-    first: Array,
-    lengths: Any,
-) -> tuple[Any, Series]:
-    blocks, gap = lengths
-    features = jax.vmap(jax.vmap(model.features))
-    form = jax.eval_shape(features, states)
-    walkers = math.prod(form.shape[2:-1])
-
-    def transition(clock: Array, row: Array, carry: tuple[Any, Totals, Array]) -> Any:
-        (states, *sums), noise = carry, Noise(seed, clock)
-        shared = model.kernel_at(row).share(noise.shared_uniform())
-
-        def move(chain: Array, state: Any) -> tuple[Any, list[Any]]:
-            moved, info = shared.step_with_noise(noise._replace(chain=chain), model.target, state)
-            after = model.features(moved)
-            # On a CPU, a product with ones is quicker than a sum.
-            jump = (after - model.features(state)) ** 2 @ jnp.ones(after.shape[-1], after.dtype)
-            each = info.acceptance_rate, jump > 0, jump, evaluations(info)
-            totals = Totals(*(jnp.asarray(value, after.dtype).mean() for value in each))
-            return moved, [totals, after - model.centre]
-
-        moved, added = jax.vmap(move)(chains, states)
-        return like((moved, *jax.tree.map(jnp.add, sums, added)), carry)
-
-    def block(index: Array, states: Any) -> tuple[Any, Series]:
-        def step(i: Array, carry: Any) -> Any:
-            clock = first + jnp.uint32(index * gap + i)
-            return mapped(functools.partial(transition, clock))(rows, carry)
-
-        zeros = jnp.zeros(form.shape[:2], form.dtype)
-        start = states, Totals(zeros, zeros, zeros, zeros), jnp.zeros_like(form)
-        states, totals, sums = lax.fori_loop(0 * gap, gap, step, start)
-        squares = (model.sketch(features(states) - model.centre) ** 2).sum(-1) / walkers
-        means = model.sketch(sums) / (jnp.asarray(gap, form.dtype) * walkers**0.5)
-        return states, Series(totals, means, squares)
-
-    def all_blocks(states: Any) -> tuple[Any, Series]:
-        if isinstance(blocks, int):
-            return lax.scan(lambda states, i: block(i, states), states, np.arange(blocks))
-
-        def record(index: Array, carry: tuple[Any, Series]) -> tuple[Any, Series]:
-            states, series = block(index, carry[0])
-            return states, _updated(carry[1], series, index)
-
-        zeros = jnp.zeros((BLOCKS, *form.shape[:2]), form.dtype)
-        sketch = jax.eval_shape(model.sketch, form)
-        means = lax.empty((BLOCKS, *sketch.shape), form.dtype)
-        series = Series(Totals(zeros, zeros, zeros, zeros), means, zeros)
-        return lax.fori_loop(np.uint32(0), blocks, record, (states, series))
-
-    return model.target.run_kernel(all_blocks, states)
-
-
-def _in_turn[T](update: Callable[[Array, T], T]) -> Callable[[Array, T], T]:
-    """`vmap(update)` as a loop in place. On a CPU, `vmap` would remake the noise for each row."""
-
-    def mapped(rows: Array, carry: T) -> T:
-        def update_row(i: Array, carry: T) -> T:
-            return _updated(carry, update(rows[i], jax.tree.map(lambda leaf: leaf[i], carry)), i)
-
-        return lax.fori_loop(0, len(rows), update_row, carry)
-
-    return mapped
-
-
-def _updated[T](tree: T, entry: T, index: Array) -> T:
-    return jax.tree.map(lambda a, b: lax.dynamic_update_index_in_dim(a, b, index, 0), tree, entry)
-
-
-_advance_in_turn = compiled()(functools.partial(_advance, _in_turn))
-_advance_at_once = compiled(static_argnames="lengths")(functools.partial(_advance, jax.vmap))
+    if not on_cpu:
+        room = _ACCELERATOR_NUMBERS // (rows * (3 * numbers + BLOCKS * min(numbers, SKETCH_WIDTH)))
+        return math.ceil(chains / math.ceil(chains / max(room, 1)))
+    if numbers > _CPU_NUMBERS // loop.LANES:
+        return min(max(_CPU_NUMBERS // numbers, 1), chains // 2)
+    # Several groups keep every core busy, and let a pilot run just one of them.
+    room = min(_CPU_NUMBERS // numbers, max(chains // 8, min(chains // 2, 32)), MOST_IN_A_GROUP)
+    return min(max(room // loop.LANES, 1) * loop.LANES, chains)
