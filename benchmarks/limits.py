@@ -275,13 +275,18 @@ def coverage(seed, folder):
     }
     studies = [study(mj.RandomWalk(), dims=dims, seed=seed * repeats + i) for i in range(repeats)]
     for name, truth in truths.items():
-        low, high = np.moveaxis([found.intervals[name] for found in studies], -1, 0)
-        covered = (low <= truth) & (truth <= high)
-        yield row(name, None, 0.95, covered.mean(), (0.95 * 0.05 / covered.size) ** 0.5)
+        yield covered(name, studies, name, truth)
+
+
+def covered(figure, studies, name, truth):
+    """The share of the studies' 95% intervals that hold the truth."""
+    low, high = np.moveaxis([found.intervals[name] for found in studies], -1, 0)
+    holds = (low <= truth) & (truth <= high)
+    return row(figure, None, 0.95, holds.mean(), (0.95 * 0.05 / holds.size) ** 0.5)
 
 
 def against_blackjax(seed, folder):
-    """Experiment 1 from cold, in both libraries. It agrees if ours is at least twice as fast."""
+    """Experiment 1 from cold, in both libraries. It agrees if ours is three times as fast."""
     jax.clear_caches()
     theirs, their_rates = timed(lambda: [blackjax_sweep(t, seed)[0] for t in SWEEP_TARGETS])
     ours, curves = timed(lambda: [sweep(target, seed) for target in SWEEP_TARGETS])
@@ -289,7 +294,7 @@ def against_blackjax(seed, folder):
     error = 2**0.5 * max(measured.acceptance_error.max() for measured in curves)
     yield row("acceptance: largest gap between the two", None, 0, gaps.max(), error)
     figure = f"BlackJAX's {theirs:.1f} s over our {ours:.1f} s"
-    yield Row(figure, None, None, theirs / ours, 0, theirs >= 2 * ours)
+    yield Row(figure, None, None, theirs / ours, 0, theirs >= 3 * ours)
 
 
 def blackjax_sweep(target, seed):
@@ -343,16 +348,16 @@ def report(runs):
     return f"{markdown(headings, lines)}\n\n{seconds}"
 
 
-def main():
-    parser = option_parser(__doc__, "limits", parts=(PARTS, PUBLISHED))
+def main(description=__doc__, name="limits", parts=PARTS, usual=PUBLISHED):
+    parser = option_parser(description, name, parts=(parts, usual))
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     results, folder = Results(options.output), options.output.parent
     folder.mkdir(parents=True, exist_ok=True)
-    for name in [] if options.report else options.parts:
-        seconds, rows = timed(functools.partial(list, PARTS[name](options.seed, folder)))
+    for part in [] if options.report else options.parts:
+        seconds, rows = timed(functools.partial(list, parts[part](options.seed, folder)))
         outcome = "agrees" if all(each.agrees for each in rows) else "disagrees"
-        results.add({"part": name}, {"outcome": outcome, "seconds": seconds, "rows": rows})
+        results.add({"part": part}, {"outcome": outcome, "seconds": seconds, "rows": rows})
     runs = [run for name in options.parts for run in results.where(part=name)]
     print(report(runs))
     if any(run["outcome"] != "agrees" for run in runs):

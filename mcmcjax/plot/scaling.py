@@ -58,7 +58,7 @@ def setting(*results: Any, labels: Labels = None, ax: Any = None, path: Path | N
 
 
 def cost(*studies: Any, labels: Labels = None, ax: Any = None, path: Path | None = None) -> Any:
-    """Evaluations against dimension, on log axes: for a draw in studies, to arrive in transients."""
+    """Evaluations against dimension, on log axes: to a draw, or for a transient to arrive."""
     given = _listed(studies, Study, Transient)
     ax = ax or new_axes()
     entries = _costs(ax, given, _labels(labels, [s.kernel for s in given]), in_steps=False)

@@ -46,7 +46,7 @@ class Transient(Growth):
     COSTS: ClassVar = {"steps_to_arrive": "steps", "gradients_to_arrive": "gradients"}
 
     def __repr__(self) -> str:
-        rule = f"A chain arrives once {self.observable} has gone {self.share:.0%} of the way to its mean."
+        rule = f"To arrive, {self.observable} must go {self.share:.0%} of the way to its mean."
         return "\n".join([self._table({}), rule, *self.notes])
 
 
@@ -121,8 +121,8 @@ class ArrivalMeter(Meter):
         measured, arrived = self._run(rows, self.experiment.seeds[2], None, _MOST_STEPS)
         if arrived[np.nan_to_num(measured.efficiency[0]).argmax()] < 0.95:
             raise ValueError(
-                f"At d = {self.experiment.dimension} the chains do not arrive: they stand still, or "
-                f"take over {_MOST_STEPS:,} steps. Try a smaller step size or a nearer start."
+                f"At d = {self.experiment.dimension} the chains do not arrive: they stand still, "
+                f"or take over {_MOST_STEPS:,} steps. Try a smaller step size or a nearer start."
             )
         return measured
 
@@ -139,7 +139,7 @@ class ArrivalMeter(Meter):
         return Measurement(rows, accepted / steps, draws, gradients / steps), arrived[0]
 
     def _follow(self, group: Group, most: int) -> np.ndarray:
-        """For each row and chain: the steps, acceptances and evaluations, and whether it arrived."""
+        """By row and chain: the steps, acceptances and evaluations, and whether it arrived."""
         sums: Any = 0.0
         gone: Any = np.zeros(())
         while True:
@@ -186,8 +186,8 @@ def _started_cold(experiment: Experiment, start: Any) -> tuple[Experiment, float
         raise ValueError(f"At d = {d}, the log density or the observable is not finite at start.")
     if abs(origin - observable.mean[0]) < observable.variance[0] ** 0.5:
         raise ValueError(
-            f"At d = {d} the start is not cold: the observable there is within a standard deviation "
-            "of its mean. Give a start further out, or larger dims."
+            f"At d = {d} the start is not cold: the observable there is within a standard "
+            "deviation of its mean. Give a start further out, or larger dims."
         )
     spread = _BALL * (ensemble.starts - ensemble.starts.mean(0)) * (experiment.walkers > 1)
     return dataclasses.replace(

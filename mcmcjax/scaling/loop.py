@@ -24,7 +24,7 @@ from mcmcjax.scaling.settings import with_settings
 from mcmcjax.tracing.program import Program
 from mcmcjax.tracing.target import TracedTarget
 
-LANES = 16  # numbers in a CPU's vector
+_UNROLLED = 32  # The CPU's compiler writes out an axis this short, and then cannot vectorise it.
 _NOISE_NUMBERS, _NOISE_STEPS = 2**17, (8, 32)
 _BEFORE_THE_FIRST = np.uint32(2**32 - 1)
 
@@ -148,7 +148,7 @@ def advance_in_turn(
     size = model.kernel.normals_per_step(take(states, 0))
     # With the chains along the last axis, a sum over coordinates fills the CPU's vectors. JAX moves
     # them to the front again for a gradient.
-    is_across = size and len(chains) >= LANES and getattr(states, "gradient", None) is None
+    is_across = size and len(chains) > _UNROLLED and getattr(states, "gradient", None) is None
     axis = -1 if is_across else 0
     span = int(np.clip(_NOISE_NUMBERS // (size * len(chains)), *_NOISE_STEPS)) if size else 1
 

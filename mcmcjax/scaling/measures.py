@@ -20,7 +20,7 @@ METERS: dict[str, type[Meter]] = {
 }
 _CHECKED, _UNCHECKED = "checked jump", "jump"
 _DESCRIPTIONS = {
-    _CHECKED: "A draw takes τ + 1 steps, by the squared jump, which agreed with the autocorrelation.",
+    _CHECKED: "A draw takes τ + 1 steps, by the squared jump, checked against the autocorrelation.",
     _UNCHECKED: "Steps to a draw are by the squared jump, which is right only for a diffusion.",
     "autocorrelation": "A draw takes τ steps, the integrated autocorrelation time.",
     "unrecorded": "The file does not say how steps to a draw were counted.",

@@ -90,7 +90,9 @@ def fit_surface(measured: Measurement, scales: Sequence[Scale]) -> Peak | None:
     powers = [p for p in itertools.product(range(_DEGREE + 1), repeat=count) if sum(p) <= _DEGREE]
     if usable.sum() < len(powers):
         return None
-    axes = np.reshape([s.to_axis(v) for s, v in zip(scales, measured.rows.T)], (count, len(usable)))
+    axes = np.reshape(
+        [s.to_axis(v) for s, v in zip(scales, measured.rows.T, strict=True)], (count, len(usable))
+    )
     axes = axes.T[usable]
     if not np.isfinite(axes).all():
         return None
@@ -122,7 +124,10 @@ def fit_surface(measured: Measurement, scales: Sequence[Scale]) -> Peak | None:
     falls = np.reshape([least_cost(*face)[1] - least for face in faces], (count, 2, len(least)))
     rate, log_steps, log_cost = (figure[:, 0] for figure in figures(best[:, None]))
     return Peak(
-        [Estimate.jackknife(s.to_value(u)) for s, u in zip(scales, (middle + half * best).T)],
+        [
+            Estimate.jackknife(s.to_value(u))
+            for s, u in zip(scales, (middle + half * best).T, strict=True)
+        ],
         *map(Estimate.jackknife, (rate, np.exp(log_steps), np.exp(log_cost))),
         Estimate.jackknife(np.moveaxis(falls, -1, 0)),
     )

@@ -89,9 +89,8 @@ def search(setting: Setting, measure: Callable[[np.ndarray], Measurement]) -> Pi
         pilot = Pilot.of(setting, table)
         x = _next_points(pilot)
     best = first_peak(pilot.efficiency)
-    if x is None and pilot.efficiency.any() and pilot.acceptance[best] > 4 * _LEAST_ACCEPTANCE:
-        if np.ptp(pilot.efficiency) > 0:
-            return pilot
+    if x is None and np.ptp(pilot.efficiency) and pilot.acceptance[best] > 4 * _LEAST_ACCEPTANCE:
+        return pilot
     raise _no_peak(pilot)
 
 

@@ -15,7 +15,8 @@ from mcmcjax.core.module import Module
 STEP_SIZE = "step_size"
 MOST_SETTINGS = 2
 _LARGEST_COUNT = 1024
-_UNIT_RANGE = 1e-3, 1 - 1e-4
+# How near to its ends a share goes. A chain takes 1/(1 − α) steps to forget a persistence α.
+_LEAST_SHARE, _LEAST_REMAINDER = 1e-3, 0.01
 
 
 class Scale(NamedTuple):
@@ -60,7 +61,11 @@ class Setting(NamedTuple):
         if self.is_count:
             low, high = max(math.ceil(low), 1), math.floor(min(high, _LARGEST_COUNT))
         elif low >= 0 and high <= 1 and not self.is_step_size:
-            scale, low, high = LOGIT, low or _UNIT_RANGE[0] * high, min(high, _UNIT_RANGE[1])
+            remainder = min(
+                _LEAST_REMAINDER, (1 - low) / 10, 1 - self.start if self.start < 1 else 1
+            )
+            least = min(_LEAST_SHARE * high, self.start if self.start > 0 else 1)
+            scale, low, high = LOGIT, low or least, high if high < 1 else 1 - remainder
         start = float(np.clip(self.start, low, high))
         return self._replace(start=start, low=low, high=high, scale=scale)
 
@@ -90,6 +95,8 @@ def with_settings(owner: Any, values: Mapping[str, Any]) -> Any:
         value = with_settings(_parts(owner)[first], {rest: value}) if rest else value
         if isinstance(owner, Module):
             owner = owner.replace(**{first: value})
+        elif dataclasses.is_dataclass(owner):
+            owner = dataclasses.replace(owner, **{first: value})  # type: ignore[type-var]
         else:
             owner = type(owner)((_parts(owner) | {first: value}).values())
     return owner
@@ -104,9 +111,8 @@ def own_step_size(kernel: Kernel) -> float | None:
 
 
 def _parts(owner: Any) -> dict[str, Any]:
-    if isinstance(owner, Module):
-        fields = dataclasses.fields(owner)  # type: ignore[arg-type]
-        return {field.name: getattr(owner, field.name) for field in fields}
+    if dataclasses.is_dataclass(owner):
+        return {field.name: getattr(owner, field.name) for field in dataclasses.fields(owner)}
     return {str(i): part for i, part in enumerate(owner)} if type(owner) in (tuple, list) else {}
 
 
@@ -151,17 +157,13 @@ def _setting(kernel: Kernel, name: str, given_range: Any) -> Setting:
     setting = Setting(name, start, is_count=is_count)
     bounds = getattr(owner, f"{field}_bounds", None)
     if bounds is None:
-        bounds = -math.inf if start < 0 else 0.0, math.inf if is_count or takes(1.5) else 1.0
-    low, high = map(float, bounds)
-    if given_range is not None:
-        asked = _checked_range(name, given_range)
-        low, high = (
-            asked[0] if asked[0] < 0 and takes(asked[0]) else max(low, asked[0]),
-            min(high, asked[1]),
-        )
+        may_be_negative = start < 0 or (given_range is not None and takes(-1.0))
+        bounds = -math.inf if may_be_negative else 0.0, math.inf if is_count or takes(1.5) else 1.0
+    asked = bounds if given_range is None else _checked_range(name, given_range)
+    low, high = float(max(bounds[0], asked[0])), float(min(bounds[1], asked[1]))
+    if not low < high:
+        raise ValueError(f"{name} can take no range of values within {asked}.")
     setting = setting.within(low, high)
-    if not setting.low < setting.high:
-        raise ValueError(f"{name} can take no range of values within {given_range or bounds}.")
     with_settings(kernel, {name: int(setting.start) if is_count else setting.start})
     return setting
 

@@ -59,7 +59,7 @@ def study(
 ) -> Study:
     """Find a kernel's best settings in each dimension, and fit how its cost grows.
 
-    kernel: a kernel, a function from d to one, or None for the automatic sampler as it tunes itself.
+    kernel: a kernel, a function from d to one, or None for the automatic sampler as tuned.
     target: maps d to a log density with `.sample(key, n)`, as `Product(log_f)` and the classes
         in `mcmcjax.targets` do.
     dims: by default from 64 to 16,384, or from 16 to 128 for a `Population`.

@@ -154,11 +154,9 @@ def sweep[T](
 
 def _group_size(chains: int, numbers: int, rows: int, on_cpu: bool) -> int:
     """The chains in each of some nearly equal groups."""
-    if not on_cpu:
+    if on_cpu:
+        # Several groups keep every core busy, and let a pilot run just one of them.
+        room = min(_CPU_NUMBERS // numbers, max(chains // 8, 32), MOST_IN_A_GROUP)
+    else:
         room = _ACCELERATOR_NUMBERS // (rows * (3 * numbers + BLOCKS * min(numbers, SKETCH_WIDTH)))
-        return math.ceil(chains / math.ceil(chains / max(room, 1)))
-    if numbers > _CPU_NUMBERS // loop.LANES:
-        return min(max(_CPU_NUMBERS // numbers, 1), chains // 2)
-    # Several groups keep every core busy, and let a pilot run just one of them.
-    room = min(_CPU_NUMBERS // numbers, max(chains // 8, min(chains // 2, 32)), MOST_IN_A_GROUP)
-    return min(max(room // loop.LANES, 1) * loop.LANES, chains)
+    return math.ceil(chains / math.ceil(chains / max(room, 1)))

@@ -1,4 +1,4 @@
-"""The limits of the random walk's relatives. Each takes a step of ℓ/√d, and costs of the order d."""
+"""The limits of the random walk's relatives. Each takes a step of ℓ/√d, at a cost of d."""
 
 import functools
 from typing import Any
