@@ -79,7 +79,7 @@ class PseudoMarginal(EuclideanKernel):
         """The state with an estimate that a chain would hold there: a large one is kept longer."""
         point = state.moved_to(target, state.x)
 
-        def resample(kept: tuple[Any, Array], key: Array) -> tuple[tuple[Any, Array], None]:
+        def resample(kept: Any, key: Array) -> tuple[Any, None]:
             for_estimate, for_score = jax.random.split(key)
             fresh = self._estimated(for_estimate, target, point)
             score = fresh.log_estimate + jax.random.gumbel(for_score, dtype=point.x.dtype)

@@ -20,12 +20,13 @@ _LONGER_ORDER = 2 * ORDER
 
 
 class Effort(NamedTuple):
-    """A run of `rounds` series, each with blocks of `gap` steps."""
+    """A run of `rounds` series, each with blocks of `gap` steps, in a sketch of some `width`."""
 
     gap: int
     chains: int
     rounds: int
     burn_in: int
+    width: int = SKETCH_WIDTH
 
     @property
     def steps(self) -> int:
@@ -62,12 +63,19 @@ def correlate(
         for rounds in itertools.batched(range(effort.rounds), together, strict=False):
             totals, squares, means = zip(*(group.record(effort.gap) for _ in rounds), strict=True)
             wide = np.concatenate(means, -1)
-            parts = np.sum(totals, (0, -1)), wide @ wide.mT, sum(means).sum(2), sum(squares).sum(2)
+            parts = (
+                np.sum(totals, (0, -1)),
+                wide @ wide.mT,
+                np.sum(means, (0, 3)),
+                np.sum(squares, (0, 3)),
+            )
             sums = list(map(np.add, sums, parts))
         products, count = _windows(sums[1], _LONGER_ORDER) / effort.rounds, effort.rounds * BLOCKS
         return Totals(*sums[0]), products, sums[2] / count, sums[3] / count
 
-    totals, products, means, squares = sweep(experiment, rows, seed, work, effort.chains)
+    totals, products, means, squares = sweep(
+        experiment, rows, seed, work, effort.chains, effort.width
+    )
     jumped, chains = by_jump(experiment, rows, totals, effort.steps), means.shape[1]
     with np.errstate(all="ignore"):
         # Products between different chains give the squared mean without a bias.
@@ -96,7 +104,8 @@ def correlate(
 def _windows(products: np.ndarray, order: int) -> np.ndarray:
     """The mean of the square matrices along the diagonal that span `order` lags."""
     firsts = range(products.shape[-1] - order)
-    return sum(products[..., i : i + order + 1, i : i + order + 1] for i in firsts) / len(firsts)
+    total: Any = sum(products[..., i : i + order + 1, i : i + order + 1] for i in firsts)
+    return total / len(firsts)
 
 
 def _long_run_variance(covariance: np.ndarray) -> np.ndarray:

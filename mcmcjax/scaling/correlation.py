@@ -79,7 +79,7 @@ def autocorrelation(
             readings.append(
                 [np.vecdot(before, after), (before**2 + after**2).sum(-1) / 2, accepted]
             )
-        return np.moveaxis(readings, (0, 1), (-1, -2))
+        return np.moveaxis(np.array(readings), (0, 1), (-1, -2))
 
     (readings,) = sweep(experiment, np.empty((1, 0)), experiment.seeds[2], read)
     products, lengths, accepted = np.moveaxis(readings, 0, -1)

@@ -1,5 +1,6 @@
 """Efficiency by the autocorrelation time, from runs that lengthen until it settles."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -15,10 +16,14 @@ from mcmcjax.scaling.sweep import BLOCKS, MOST_IN_A_GROUP, SKETCH_WIDTH
 # A run's work is its coordinates times its evaluations. A chain's upkeep counts as this many more.
 _UPKEEP = 32
 _PILOT_WORK, _FULL_WORK = 2**25, 2**31
-# Series times features. These give τ to about 2% and 0.6%.
-_PILOT_READINGS, _FULL_READINGS = 2**12, 2**15
+# Series times features. These give τ to about 2% and 0.3%.
+_PILOT_READINGS, _FULL_READINGS = 2**12, 2**17
+_LEAST_READINGS, _MOST_SERIES = 2**10, 2**15
 _FEW_FEATURES, _LEAST_CHAINS = 64, 16
+# Recording a long block costs little beside its steps, so it can afford a wider sketch.
+_LONG_GAP, _WIDE_SKETCH = 16, 2**13
 _ROUNDS = 6
+_SECOND_LOOK = 8  # times the effort, where a check of the jump leaves it in doubt
 _RELEVANT = 0.6  # of the best efficiency
 _SEEN = 0.3  # A correlation that falls below this within the fit is not extrapolated.
 # No reversible kernel mixes faster than its jump shows, while many mix a little slower.
@@ -39,7 +44,6 @@ class CorrelationMeter(Meter):
                 "An autocorrelation needs a finite variance, and this target has none. Give a "
                 'bounded observable, such as jnp.tanh, or efficiency="jump".'
             )
-        self._features = min(experiment.features, SKETCH_WIDTH)
         self._drift = _SKETCHED_DRIFT if experiment.features > SKETCH_WIDTH else _DRIFT
         self._gap, self._burn_in, self._gradients = 1, BURN_IN, 1.0
 
@@ -82,18 +86,26 @@ class CorrelationMeter(Meter):
         jumped = Measurement(jumped.rows[chosen], *(values[:, chosen] for values in jumped[1:]))
         self._follow(jumped)
         self._gap = self._wanted_gap(jumped)
-        found = self._settle(jumped.rows, self._pilot_effort, self.experiment.seeds[1])
-        self.doubts = self._drift_doubts(found)
-        if _exceeds(found, np.negative, found.over_jump, _FASTER):
-            return float(found.over_jump[0, _relevant(found.measured)].min())
-        at_peak = Estimate.jackknife(found.over_jump[:, -1])
-        return float(at_peak.value) if at_peak.low > 1 + _SLOWER else None
+        for boost in 1, _SECOND_LOOK:
+            effort_for = functools.partial(self._pilot_effort, boost=boost)
+            found = self._settle(jumped.rows, effort_for, self.experiment.seeds[1])
+            self.doubts = self._drift_doubts(found)
+            self.is_extrapolated = bool(found.remaining[0, -1] > _SEEN)
+            if _exceeds(found, np.negative, found.over_jump, _FASTER):
+                return float(found.over_jump[0, _relevant(found.measured)].min())
+            at_peak = Estimate.jackknife(found.over_jump[:, -1])
+            if at_peak.low > 1 + _SLOWER:
+                return float(at_peak.value)
+            if not at_peak.value > 1 + _SLOWER / 2:
+                return None
+            self._gap *= 2
+        return float(at_peak.value) if at_peak.value > 1 + _SLOWER and at_peak.low > 1 else None
 
     def shortfall(self, lags_per_draw: float) -> Estimate:
         """By what factor τ exceeds a fit that sees only this share of it, in the best row."""
         row, time = self.best_row
         gap = max(round(lags_per_draw * time[0] / ORDER), 1)
-        effort = self._effort(gap, 1, _FULL_WORK / 8, _FULL_READINGS, self.proposals)
+        effort = self._effort(gap, 1, _FULL_WORK / 8, _FULL_READINGS, self.proposals, _width(gap))
         short = correlate(self.experiment, row[None], effort, self.experiment.seeds[1])
         draws = short.measured.draws_per_step[:, 0]
         return Estimate.jackknife(time).times(Estimate.jackknife(draws), len(time) - 2)
@@ -126,29 +138,40 @@ class CorrelationMeter(Meter):
         draws = measured.draws_per_step[0, _relevant(measured)]
         return math.ceil(1 / (ORDER * np.median(draws))) if draws.size else 1
 
-    def _pilot_effort(self, gap: int, rows: int) -> Effort:
+    def _pilot_effort(self, gap: int, rows: int, boost: int = 1) -> Effort:
         # With few features to pool, the precision must come from longer runs.
-        work = _PILOT_WORK * (16 if self._features < _FEW_FEATURES else 1)
-        return self._effort(gap, rows, work, _PILOT_READINGS, 0)
+        work = _PILOT_WORK * (16 if self.experiment.features < _FEW_FEATURES else 1)
+        return self._effort(gap, rows, boost * work, boost * _PILOT_READINGS, 0, SKETCH_WIDTH)
 
     def _full_effort(self, gap: int, rows: int) -> Effort:
         if self.given_steps is None:
-            return self._effort(gap, rows, _FULL_WORK, _FULL_READINGS, 2 * self.proposals)
+            return self._effort(
+                gap, rows, _FULL_WORK, _FULL_READINGS, 2 * self.proposals, _width(gap)
+            )
         gap = min(gap, max(self.given_steps // BLOCKS, 1))
         rounds = math.ceil(self.given_steps / (BLOCKS * gap))
-        return Effort(gap, self.experiment.chains, rounds, max(self._burn_in, ORDER * gap))
+        return Effort(
+            gap, self.experiment.chains, rounds, max(self._burn_in, ORDER * gap), _width(gap)
+        )
 
-    def _effort(self, gap: int, rows: int, work: float, readings: int, proposals: int) -> Effort:
+    def _effort(
+        self, gap: int, rows: int, work: float, readings: int, proposals: int, width: int
+    ) -> Effort:
         """The run that comes nearest to this gap and precision within the work."""
-        experiment = self.experiment
+        experiment, features = self.experiment, min(self.experiment.features, width)
         cost = BLOCKS * rows * self._gradients * experiment.walkers
         blocks = work / (cost * (experiment.dimension + _UPKEEP))
-        fewest = max(min(_LEAST_CHAINS, experiment.chains), readings / 16 / self._features)
+        fewest = max(min(_LEAST_CHAINS, experiment.chains), _LEAST_READINGS / features)
         gap = int(np.clip(blocks / fewest, 1, gap))
-        series = max(readings / self._features, proposals / (BLOCKS * gap * experiment.walkers))
+        # Each series costs the host some time, however few features it has.
+        series = max(
+            min(readings / features, _MOST_SERIES), proposals / (BLOCKS * gap * experiment.walkers)
+        )
         series = max(min(series, blocks / gap), _LEAST_CHAINS)
         rounds = math.ceil(series / np.clip(experiment.chains, _LEAST_CHAINS, MOST_IN_A_GROUP))
-        return Effort(gap, math.ceil(series / rounds), rounds, max(self._burn_in, ORDER * gap))
+        return Effort(
+            gap, math.ceil(series / rounds), rounds, max(self._burn_in, ORDER * gap), width
+        )
 
     def _drift_doubts(self, found: Correlation) -> list[str]:
         if not _exceeds(found, np.abs, found.drift, self._drift):
@@ -158,6 +181,10 @@ class CorrelationMeter(Meter):
             f"The variance moved to {drifts[np.abs(drifts - 1).argmax()]:.2f} times the target's, "
             "so the kernel does not keep the target. Test it with mj.testing.check_invariance."
         ]
+
+
+def _width(gap: int) -> int:
+    return SKETCH_WIDTH if gap < _LONG_GAP else _WIDE_SKETCH
 
 
 def _relevant(measured: Measurement) -> np.ndarray:

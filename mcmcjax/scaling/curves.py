@@ -214,9 +214,8 @@ def curve(
         measured = meter.measure(grid[:, None])
         measure = measures.vouch(efficiency, meter, measured)
         measures.warn(meter.doubts)
-        notes += meter.doubts + meter.is_extrapolated * [
-            measures.extrapolation_note([experiment.dimension])
-        ]
+        beyond = [experiment.dimension] if meter.is_extrapolated else []
+        notes += measures.extrapolation_notes(beyond) + meter.doubts
         peak = fit_peak(measured, scale=setting.scale)
         optimum = None if peak is None else Optimum.of(experiment, peak)
         labels = {"measure": measure, "observable": observable_name(observable), "notes": notes}

@@ -78,7 +78,7 @@ class Experiment:
             size = Layout.of(target.states.position, batch_axes=1).size
             ensemble = _continued(target, math.prod(shape(size)), generator)
         elif is_exact:
-            size = getattr(target, "dimension", None)
+            size = getattr(target, "dimension", 0)
             size = size or Layout.of(exact_draws(target, 1, generator), batch_axes=1).size
             ensemble = Ensemble.at(target, exact_draws(target, math.prod(shape(size)), generator))
         else:

@@ -72,7 +72,7 @@ def _restored(kind: Any, value: Any) -> Any:
 
 def _defaults_of_the_first_release(kind: Any, saved: dict[str, Any]) -> dict[str, Any]:
     """0.1.0 varied only the step size, and did not record which of its two measures it used."""
-    labels = {"measure": "unrecorded", "observable": None, "notes": []}
+    labels: dict[str, Any] = {"measure": "unrecorded", "observable": None, "notes": []}
     if kind is Study:
         return labels | {"optimal": {STEP_SIZE: saved["optimal_step_size"]}}
     if kind is Curve:

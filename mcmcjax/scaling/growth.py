@@ -92,7 +92,7 @@ class Growth(Result):
         for name, title in (headings | {"optimal_acceptance": "acceptance"} | self.COSTS).items():
             yield [title, *(cells := self.cells(name))]
             if name in predictions:
-                predicted = [*predictions[name], predictions.get(exponents[name] or "")]
+                predicted = [*predictions[name], predictions.get(exponents[name] or "", np.nan)]
                 yield ["limit", *map(rounded, predicted[: len(cells)])]
 
 

@@ -145,7 +145,7 @@ def advance_in_turn(
     counts: the first transition, and how many rows, blocks and transitions in a block.
     """
     first, rows, blocks, gap = counts
-    size = model.kernel.normals_per_step(take(states, 0))
+    size = model.kernel.normals_per_step(take(states, 0)) or 0
     # With the chains along the last axis, a sum over coordinates fills the CPU's vectors. JAX moves
     # them to the front again for a gradient.
     is_across = size and len(chains) > _UNROLLED and getattr(states, "gradient", None) is None

@@ -19,6 +19,7 @@ METERS: dict[str, type[Meter]] = {
     "means": MeansMeter,
 }
 _CHECKED, _UNCHECKED = "checked jump", "jump"
+_OUT_OF_REACH = 10.0  # times the jump's steps to a draw
 _DESCRIPTIONS = {
     _CHECKED: "A draw takes τ + 1 steps, by the squared jump, checked against the autocorrelation.",
     _UNCHECKED: "Steps to a draw are by the squared jump, which is right only for a diffusion.",
@@ -62,13 +63,27 @@ def vouch(efficiency: str, meter: Meter, measured: Measurement) -> str:
     if not meter.experiment.observable.has_variance:
         return _UNCHECKED
     check = CorrelationMeter(meter.experiment, meter.proposals, None)
-    if (ratio := check.mismatch(measured)) is not None:
-        raise JumpMisleads(
-            f"At d = {meter.experiment.dimension}, τ + 1 was {ratio:.2f} times the squared jump's "
-            "figure, so the jump is not used."
-        )
+    ratio = check.mismatch(measured)
     meter.doubts += check.doubts
-    return _CHECKED
+    if ratio is None:
+        meter.is_extrapolated = check.is_extrapolated
+        return _CHECKED
+    if ratio > _OUT_OF_REACH and check.is_extrapolated:
+        meter.doubts.append(
+            "Some direction hardly mixes within the run, as between far modes. The figures are by "
+            "the squared jump, which is blind to that, and a draw really takes far longer."
+        )
+        return _UNCHECKED
+    raise JumpMisleads(
+        f"At d = {meter.experiment.dimension}, τ + 1 was {ratio:.2f} times the squared jump's "
+        "figure, so the jump is not used."
+    )
+
+
+def weakest(names: Iterable[str]) -> str:
+    """The measure of a whole study. A jump counts as checked only if it is in every dimension."""
+    first, *others = names
+    return _UNCHECKED if _UNCHECKED in others else first
 
 
 def footnotes(measure: str, observable: str | None, notes: list[str]) -> list[str]:
@@ -79,11 +94,13 @@ def footnotes(measure: str, observable: str | None, notes: list[str]) -> list[st
     ]
 
 
-def extrapolation_note(dimensions: Iterable[int]) -> str:
-    return (
-        f"At d = {', '.join(map(str, dimensions))} the runs were shorter than the correlation, so "
-        "τ continues the decay that they showed. Raise steps to see all of it."
+def extrapolation_notes(dims: list[int]) -> list[str]:
+    """What to say of the dimensions where no run saw the correlation out, if there are any."""
+    note = (
+        f"At d = {', '.join(map(str, dims))} the runs were shorter than the correlation, so the "
+        "figures continue the decay that they showed."
     )
+    return [note] if dims else []
 
 
 def by_dimension(dims: list[int], doubts: list[list[str]]) -> list[str]:

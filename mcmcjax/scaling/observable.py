@@ -101,4 +101,4 @@ def more_draws(
     count = max(least, int(np.clip(_DRAWN_NUMBERS // layout.size, *_DRAWS)))
     size = int(np.clip(_NUMBERS_AT_ONCE // layout.size, 1, count))
     for _ in range(0, min(count, max(least, 16 * _DRAWN_NUMBERS // layout.size)), size):
-        yield layout.ravel(exact_draws(density, size, generator))
+        yield np.asarray(layout.ravel(exact_draws(density, size, generator)))

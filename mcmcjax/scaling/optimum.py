@@ -91,14 +91,12 @@ def _best_reals(meter: Meter) -> Found:
     box = np.reshape([pilot.around_peak() for pilot in pilots], (-1, 2))
     limits = np.reshape([setting.limits for setting in settings], (-1, 2))
     for attempt in range(_ATTEMPTS, 0, -1):
-        sides = [np.linspace(*ends, _POINTS_ACROSS[len(box)]) for ends in box]
-        values = (
-            setting.scale.to_value(side) for setting, side in zip(settings, sides, strict=True)
-        )
-        measured = meter.measure(np.array(list(itertools.product(*values))))
-        peak = fit_surface(measured, [setting.scale for setting in settings])
-        if peak is None:
+        sides = [np.linspace(low, high, _POINTS_ACROSS[len(box)]) for low, high in box]
+        grid = (setting.scale.to_value(side) for setting, side in zip(settings, sides, strict=True))
+        measured = meter.measure(np.array(list(itertools.product(*grid))))
+        if (fitted := fit_surface(measured, [setting.scale for setting in settings])) is None:
             raise _too_few(meter)
+        peak = fitted
         can_move = peak.is_open & (box != limits)
         if not can_move.any() or attempt == 1:
             break

@@ -128,7 +128,9 @@ def fit_surface(measured: Measurement, scales: Sequence[Scale]) -> Peak | None:
             Estimate.jackknife(s.to_value(u))
             for s, u in zip(scales, (middle + half * best).T, strict=True)
         ],
-        *map(Estimate.jackknife, (rate, np.exp(log_steps), np.exp(log_cost))),
+        Estimate.jackknife(rate),
+        Estimate.jackknife(np.exp(log_steps)),
+        Estimate.jackknife(np.exp(log_cost)),
         Estimate.jackknife(np.moveaxis(falls, -1, 0)),
     )
 

@@ -34,7 +34,10 @@ class Pilot(NamedTuple):
     def of(cls, setting: Setting, table: np.ndarray) -> Self:
         x, acceptance, efficiency, gradients = table[:, np.unique(table[0], return_index=True)[1]]
         if not setting.is_step_size:
-            return cls(setting, x, acceptance, efficiency, gradients)
+            # A dip at a single point is noise, and must not pass for the side of a peak.
+            sides = np.pad(efficiency, 1)
+            filled = np.fmax(efficiency, np.fmin(sides[:-2], sides[2:]))
+            return cls(setting, x, acceptance, filled, gradients)
         # Once the acceptance has collapsed, any recovery is a resonance, and does not count.
         least = np.minimum.accumulate(acceptance)
         sound = (least > _LEAST_ACCEPTANCE) & (acceptance < 2 * least + 0.03)
@@ -49,6 +52,11 @@ class Pilot(NamedTuple):
         """How far from the peak a fit may go. Other settings matter less than the step size."""
         return np.log(4 if self.setting.is_step_size else 10)
 
+    @property
+    def finest(self) -> float:
+        """The least distance that tells more about a peak than about the noise."""
+        return 0.05 if self.setting.is_step_size else 0.4
+
     def around_peak(self) -> np.ndarray:
         """The two ends of the top of the curve."""
         near, best = near_peak(self.efficiency), first_peak(self.efficiency)
@@ -56,7 +64,11 @@ class Pilot(NamedTuple):
         for inner, outer in (near.start, near.start - 1), (near.stop - 1, near.stop):
             pair = np.clip([outer, inner], 0, len(self.x) - 1)
             ends.append(np.interp(level, self.efficiency[pair], self.x[pair]))
-        return np.clip(ends, self.best - self.reach, self.best + self.reach)
+        low, high = np.clip(ends, self.best - self.reach, self.best + self.reach)
+        return np.clip(
+            [min(low, self.best - self.finest), max(high, self.best + self.finest)],
+            *self.setting.limits,
+        )
 
     def at_rates(self, rates: np.ndarray) -> np.ndarray:
         """Rising points that accept about these rates, or else a wide range around the peak."""
@@ -110,9 +122,9 @@ def _next_points(pilot: Pilot) -> np.ndarray | None:
             # A trajectory grows dearer as its step shrinks, or as its length grows.
             is_dear = pilot.gradients[end] >= max(pilot.gradients.max(), _MANY_GRADIENTS)
             return x[end] + sign * strides / (3 if is_dear else 1)
-    if near.stop - near.start >= 4:
-        return None
     low, high = x[max(near.start - 1, 0)], x[min(near.stop, len(x) - 1)]
+    if near.stop - near.start >= 4 or high - low < 3 * pilot.finest:
+        return None
     return np.linspace(low, high, POINTS + 2)[1:-1]
 
 

@@ -104,7 +104,7 @@ def with_settings(owner: Any, values: Mapping[str, Any]) -> Any:
 
 def own_step_size(kernel: Kernel) -> float | None:
     """The kernel's step size, if it has one."""
-    step_size = getattr(kernel, STEP_SIZE, None)
+    step_size: Any = getattr(kernel, STEP_SIZE, None)
     if np.ndim(step_size):
         raise ValueError("step_size must be one number. Put unequal scales in covariance.")
     return None if step_size is None else float(step_size)

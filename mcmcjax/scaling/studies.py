@@ -96,7 +96,7 @@ def optima(
         measure = measures.vouch(efficiency, found.meter, found.measured)
         if not found.meter.is_extrapolated:
             seen = found
-        elif seen is not None:
+        elif seen is not None and measure == "autocorrelation":
             found = found._replace(optimum=_with_the_tail_of(seen, found))
         guess = found.values
         yield d, (found, measure)
@@ -132,8 +132,8 @@ def summary(plan: Plan, results: dict[int, tuple[Found, str]], notes: list[str])
     return Study(
         kernel=curves[0].kernel,
         **Study.fields_of(plan.dims, [f.optimum for f in found], min(f.freedom for f in found)),
-        measure=curves[0].measure,
-        notes=[*notes, *[measures.extrapolation_note(beyond)] * bool(beyond), *doubts],
+        measure=measures.weakest(curve.measure for curve in curves),
+        notes=[*notes, *measures.extrapolation_notes(beyond), *doubts],
         predictions=_predictions(curves) if has_limit else {},
         limit=curves[-1].limit,
         curves=curves,

@@ -61,7 +61,7 @@ class Group:
         self._states = loop.initial_states(model, self._chains, starts)
 
     @property
-    def positions(self) -> np.ndarray:
+    def positions(self) -> Any:
         """Flat, with axes (row, chain, ...)."""
         return self._model.layout.ravel(jax.device_get(self._states).position)[: self._rows]
 
@@ -139,7 +139,7 @@ def sweep[T](
         with explaining("The kernel or the log density"), working_precision(dtype):
             if on_cpu and not hasattr(own, "room"):
                 parts = (
-                    np.zeros((BLOCKS, room, size, n), dtype) for n in (5, min(features, width))
+                    np.zeros((BLOCKS, room, size, n), dtype) for n in (5, int(min(features, width)))
                 )
                 own.room = jax.device_put(loop.Summary(*parts), may_alias=False)
             group = Group(model, len(rows), numbers, starts, getattr(own, "room", None))
