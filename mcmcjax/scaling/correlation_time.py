@@ -28,6 +28,8 @@ _RELEVANT = 0.6  # of the best efficiency
 _SEEN = 0.3  # A correlation that falls below this within the fit is not extrapolated.
 # No reversible kernel mixes faster than its jump shows, while many mix a little slower.
 _FASTER, _SLOWER = 0.02, 0.1
+# The jump counts one step more than τ, so a smaller difference says nothing against it.
+_HALF_A_STEP = 0.5
 _GROWTH, _LOST = 0.01, 0.25
 # A sketch misses the variance of features that move together by up to a third.
 _DRIFT, _SKETCHED_DRIFT = 0.05, 0.35
@@ -86,20 +88,22 @@ class CorrelationMeter(Meter):
         jumped = Measurement(jumped.rows[chosen], *(values[:, chosen] for values in jumped[1:]))
         self._follow(jumped)
         self._gap = self._wanted_gap(jumped)
+        allowance = _HALF_A_STEP * jumped.draws_per_step[0]
         for boost in 1, _SECOND_LOOK:
             effort_for = functools.partial(self._pilot_effort, boost=boost)
             found = self._settle(jumped.rows, effort_for, self.experiment.seeds[1])
             self.doubts = self._drift_doubts(found)
             self.is_extrapolated = bool(found.remaining[0, -1] > _SEEN)
-            if _exceeds(found, np.negative, found.over_jump, _FASTER):
+            if _exceeds(found, np.negative, found.over_jump + allowance, _FASTER):
                 return float(found.over_jump[0, _relevant(found.measured)].min())
-            at_peak = Estimate.jackknife(found.over_jump[:, -1])
-            if at_peak.low > 1 + _SLOWER:
-                return float(at_peak.value)
-            if not at_peak.value > 1 + _SLOWER / 2:
+            ratio = float(found.over_jump[0, -1])
+            excess = Estimate.jackknife(found.over_jump[:, -1] - 1 - allowance[-1])
+            if excess.low > _SLOWER:
+                return ratio
+            if not excess.value > _SLOWER / 2:
                 return None
             self._gap *= 2
-        return float(at_peak.value) if at_peak.value > 1 + _SLOWER and at_peak.low > 1 else None
+        return ratio if excess.value > _SLOWER and excess.low > 0 else None
 
     def shortfall(self, lags_per_draw: float) -> Estimate:
         """By what factor τ exceeds a fit that sees only this share of it, in the best row."""
@@ -146,7 +150,7 @@ class CorrelationMeter(Meter):
     def _full_effort(self, gap: int, rows: int) -> Effort:
         if self.given_steps is None:
             return self._effort(
-                gap, rows, _FULL_WORK, _FULL_READINGS, 2 * self.proposals, _width(gap)
+                gap, rows, _FULL_WORK, _FULL_READINGS, self.proposals // 2, _width(gap)
             )
         gap = min(gap, max(self.given_steps // BLOCKS, 1))
         rounds = math.ceil(self.given_steps / (BLOCKS * gap))
