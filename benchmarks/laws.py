@@ -51,7 +51,7 @@ def against_limit(name, found, limit):
 def pseudo_marginal(seed, folder):
     kernel, field = mj.PseudoMarginal(LogNormalNoise()), "log_estimate.variance"
     # A chain with a lucky estimate sticks for thousands of steps, so it takes many short runs.
-    effort = {"chains": 4096, "steps": 32, "efficiency": "jump", "seed": seed}
+    effort = {"chains": 2048, "steps": 64, "efficiency": "jump", "seed": seed}
     found = study(kernel, dims=(256, 1024), tune=("step_size", field), **effort)
     yield from against_limit("pseudo-marginal", found, theory.pseudo_marginal())
     yield law("pseudo-marginal: variance", theory.best_noise_variance(), found, f"optimal_{field}")

@@ -55,10 +55,9 @@ def test_the_default_study_agrees_with_brute_force(kernel):
 
 
 def test_a_time_far_longer_than_the_run_is_extrapolated_and_says_so():
-    sizes = np.array([0.01, 0.3, 1.0])
-    options = {"step_sizes": sizes[:1], "efficiency": "autocorrelation"}
+    options = {"step_sizes": 0.01, "efficiency": "autocorrelation"}
     measured = curve(Autoregression(), Gaussian(D), **options, **EFFORT)
-    assert agrees(measured.efficiency, np.tan(sizes[0] / 2) ** 2, measured.efficiency_error)
+    assert agrees(measured.efficiency, np.tan(0.01 / 2) ** 2, measured.efficiency_error)
     assert measured.efficiency_error < 0.1 * measured.efficiency
     assert "shorter than the correlation" in repr(measured)
 

@@ -81,12 +81,14 @@ class PseudoMarginal(EuclideanKernel):
 
         def resample(kept: Any, key: Array) -> tuple[Any, None]:
             for_estimate, for_score = jax.random.split(key)
-            fresh = self._estimated(for_estimate, target, point)
-            score = fresh.log_estimate + jax.random.gumbel(for_score, dtype=point.x.dtype)
-            return select(score > kept[1], (fresh, score), kept), None
+            estimate = self._estimated(for_estimate, target, point).log_estimate
+            score = estimate + jax.random.gumbel(for_score, dtype=estimate.dtype)
+            return select(score > kept[1], (estimate, score), kept), None
 
-        first = state, jnp.full((), -jnp.inf, point.x.dtype)
-        return jax.lax.scan(resample, first, jax.random.split(key, _RESAMPLED_ESTIMATES))[0][0]
+        first = state.log_estimate, jnp.full((), -jnp.inf, point.x.dtype)
+        keys = jax.random.split(key, _RESAMPLED_ESTIMATES)
+        (estimate, _), _ = jax.lax.scan(resample, first, keys)
+        return state.replace(log_density=point.log_density + estimate, log_estimate=estimate)
 
     def move(self, noise: Noise, target: LogDensity, state: Any) -> tuple[Any, Any]:
         z, log_uniform = noise.normals(like=state.x)

@@ -16,7 +16,7 @@ from mcmcjax.scaling.growth import Growth
 from mcmcjax.scaling.measurement import Measurement, replicates
 from mcmcjax.scaling.meter import Meter
 from mcmcjax.scaling.observable import LOG_DENSITY, observable_name
-from mcmcjax.scaling.optimum import optimise
+from mcmcjax.scaling.optimum import Found, optimise
 from mcmcjax.scaling.plan import Plan, progress_bar
 from mcmcjax.scaling.result import kernel_name
 from mcmcjax.scaling.settings import STEP_SIZE
@@ -82,12 +82,11 @@ def transient(
         else dims
     )
     plan = Plan.of(kernel, target, dims, tune, observable, chains, entropy(seed))
-    found, guess = {}, {}  # type: ignore[var-annotated]
+    found: dict[int, Found] = {}
+    guess: dict[str, Any] = {}
     with progress_bar(len(plan.dims), progress) as bar:
-        for d in plan.rising(bar):
-            experiment, origin = _started_cold(
-                plan.experiment(d, int(np.clip(2**17 // d, 32, 2048))), start
-            )
+        for d, settled in plan.experiments(lambda d: int(np.clip(2**17 // d, 32, 2048)), bar):
+            experiment, origin = _started_cold(settled, start)
             meter_for = functools.partial(ArrivalMeter, origin=origin, share=float(share))
             found[d] = optimise(experiment, meter_for, guess)
             guess = found[d].values

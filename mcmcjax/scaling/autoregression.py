@@ -112,6 +112,10 @@ def _long_run_variance(covariance: np.ndarray) -> np.ndarray:
     """σ²/(1 − Σφ)² of the autoregression of the first variable on the others."""
     identity = np.eye(covariance.shape[-1])
     both_ways = covariance + covariance[..., ::-1, ::-1]
+    # The variance is the same at every lag. Its noise would swamp a correlation that falls slowly.
+    noise = np.diagonal(both_ways, axis1=-2, axis2=-1)
+    noise = noise - noise.mean(-1, keepdims=True)
+    both_ways = both_ways - (noise[..., None] + noise[..., None, :]) / 2
     scale = both_ways[..., :1, :1]
     is_sound = np.isfinite(both_ways).all((-2, -1), keepdims=True) & (scale > 0)
     scaled = np.where(is_sound, both_ways / scale, identity) + 1e-13 * identity

@@ -106,7 +106,7 @@ def compare(
         def attempt(efficiency: str, _: list[str]) -> Comparison:
             bar.reset()
             results = {
-                name: dict(optima(plan, plan.rising(bar, name), efficiency, steps))
+                name: dict(optima(plan, efficiency, steps, bar, name))
                 for name, plan in plans.items()
             }
             bar.set_description_str("timing")

@@ -18,7 +18,7 @@ class JumpMeter(Meter):
 
     def pilot(self, rows: np.ndarray) -> Measurement:
         chains = min(PILOT_CHAINS, self.experiment.chains)
-        steps = math.ceil(max(self.proposals // 32, 1024) / (chains * self.experiment.walkers))
+        steps = math.ceil(max(self.proposals // 32, 512) / (chains * self.experiment.walkers))
         return self._run(rows, steps, self.experiment.seeds[0], chains)
 
     def measure(self, rows: np.ndarray) -> Measurement:

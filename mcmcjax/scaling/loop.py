@@ -138,7 +138,7 @@ def advance_at_once(
 
 @compiled(donate_argnames="record")
 def advance_in_turn(
-    model: Model, chains: Array, states: Any, record: Summary, counts: Array
+    model: Model, chains: Array, states: Any, record: Summary, counts: tuple[Array, ...]
 ) -> tuple[Any, Summary]:
     """`advance_at_once` for some first rows, which writes over the first blocks of a `record`.
 

@@ -76,12 +76,16 @@ def optimise(
 ) -> Found:
     """`guess` has values to start from, such as the best ones in another dimension."""
     settings = tuple(s._replace(start=guess.get(s.name, s.start)) for s in experiment.settings)
-    most_rows = _POINTS_ACROSS[len(settings)] ** len(settings)
-    experiment = dataclasses.replace(experiment, settings=settings, most_rows=most_rows)
+    experiment = dataclasses.replace(experiment, settings=settings)
     for setting in settings:
         if setting.is_count:
             return _best_count(experiment, meter_for, setting)
     return _best_reals(meter_for(experiment))
+
+
+def rows_of_a_fit(settings: int) -> int:
+    """How many points are measured around the peak of this many settings."""
+    return _POINTS_ACROSS[settings] ** settings
 
 
 def _best_reals(meter: Meter) -> Found:

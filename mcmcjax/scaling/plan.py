@@ -1,6 +1,9 @@
 """The arguments of a call over several dimensions, checked before any long work."""
 
-from collections.abc import Iterator
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -14,8 +17,10 @@ from mcmcjax.core.kernel import Kernel
 from mcmcjax.scaling.ensemble import LEAST_CHAINS, exact_draws, seed_words
 from mcmcjax.scaling.experiment import Experiment, chain_shape, check_size
 from mcmcjax.scaling.observable import check_observable
+from mcmcjax.scaling.optimum import rows_of_a_fit
 from mcmcjax.scaling.result import kernel_name
 from mcmcjax.scaling.settings import STEP_SIZE, settings_of
+from mcmcjax.scaling.sweep import compile_ahead
 
 DIMENSIONS = (64, 256, 1024, 4096, 16384)
 # A population has 2d walkers of d coordinates.
@@ -60,25 +65,35 @@ class Plan(NamedTuple):
     def dims(self) -> list[int]:
         return list(self.targets)
 
-    def experiment(self, d: int, usual_chains: int) -> Experiment:
+    def experiments(
+        self, usual_chains: Callable[[int], int], bar: tqdm, label: str | None = None
+    ) -> Iterator[tuple[int, Experiment]]:
+        """From the smallest dimension up. While one runs, the next one's loop is compiled."""
+        dims = sorted(self.dims)
+        each = (self._experiment(d, usual_chains(d)) for d in dims)
+        bar.set_description_str(f"{label or 'starting'}, d = {dims[0]}")
+        with ThreadPoolExecutor(1) as pool:
+            pairs = itertools.pairwise(itertools.chain(each, [None]))
+            for d, (experiment, following) in zip(dims, pairs, strict=True):
+                assert experiment is not None
+                if following is not None and not any(s.is_count for s in following.settings):
+                    pool.submit(compile_ahead, following)
+                name = label or kernel_name(experiment.kernel)
+                bar.set_description_str(f"{name}, d = {d}")
+                yield d, experiment
+                bar.update()
+
+    def _experiment(self, d: int, usual_chains: int) -> Experiment:
         """Every kernel gets the same starts and the same random numbers from one seed."""
-        kernel, target = self.kernels[d], self.targets[d]
-        if kernel is None:
+        target = self.targets[d]
+        if self.kernels[d] is None:
             generator = np.random.default_rng([self.seed, d, 1])
             starts = exact_draws(target, _TUNING_CHAINS, generator)
-            kernel = warmup(seed_words(generator), None, target, starts, None)[0]
-            kernel = jax.device_get(kernel)
-        effort = self.chains, [self.seed, d], usual_chains
-        return Experiment.of(kernel, target, None, *effort, self.tune, self.observable)
-
-    def rising(self, bar: tqdm, label: str | None = None) -> Iterator[int]:
-        """The dimensions from the smallest, as the bar shows them."""
-        for d in sorted(self.dims):
-            kernel = self.kernels[d]
-            name = label or ("automatic" if kernel is None else kernel_name(kernel))
-            bar.set_description_str(f"{name}, d = {d}")
-            yield d
-            bar.update()
+            tuned, _ = warmup(seed_words(generator), None, target, starts, None)
+            self.kernels[d] = jax.device_get(tuned)
+        options = self.chains, [self.seed, d], usual_chains, self.tune, self.observable
+        experiment = Experiment.of(self.kernels[d], target, None, *options)
+        return dataclasses.replace(experiment, most_rows=rows_of_a_fit(len(experiment.settings)))
 
 
 def progress_bar(total: int, progress: bool | None) -> tqdm:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
+from tqdm import tqdm
 
 from mcmcjax.scaling import measures, theory
 from mcmcjax.scaling.curves import Curve
@@ -75,22 +76,21 @@ def study(
 
         def attempt(efficiency: str, notes: list[str]) -> Study:
             bar.reset()
-            return summary(plan, dict(optima(plan, plan.rising(bar), efficiency, steps)), notes)
+            return summary(plan, dict(optima(plan, efficiency, steps, bar)), notes)
 
         return measures.by_sound_measure(efficiency, attempt)
 
 
 def optima(
-    plan: Plan, dims: Iterable[int], efficiency: str, steps: int | None
+    plan: Plan, efficiency: str, steps: int | None, bar: tqdm, label: str | None = None
 ) -> Iterator[tuple[int, tuple[Found, str]]]:
     """For each of the rising dimensions, the optimum and the name of its measure."""
     guess: dict[str, Any] = {}
     seen = None
-    for d in dims:
-        # Small dimensions are cheap, so they get more.
-        proposals = int(np.clip(2**24 // d, 2**14, 2**17))
-        experiment = plan.experiment(d, proposals // _STEPS)
-        meter_for = functools.partial(measures.METERS[efficiency], proposals=proposals, steps=steps)
+    for d, experiment in plan.experiments(lambda d: _proposals(d) // _STEPS, bar, label):
+        meter_for = functools.partial(
+            measures.METERS[efficiency], proposals=_proposals(d), steps=steps
+        )
         with measures.trying_the_jump(efficiency, experiment):
             found = optimise(experiment, meter_for, guess)
         measure = measures.vouch(efficiency, found.meter, found.measured)
@@ -100,6 +100,11 @@ def optima(
             found = found._replace(optimum=_with_the_tail_of(seen, found))
         guess = found.values
         yield d, (found, measure)
+
+
+def _proposals(dimension: int) -> int:
+    """Small dimensions are cheap, so they get more."""
+    return int(np.clip(2**24 // dimension, 2**14, 2**17))
 
 
 def _with_the_tail_of(seen: Found, found: Found) -> Optimum:

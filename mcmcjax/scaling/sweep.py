@@ -92,7 +92,7 @@ class Group:
         if self.room is None:
             self._states, record = loop.advance_at_once(*given, np.uint32(self.clock), blocks, gap)
         else:
-            counts = np.array([self.clock, self._rows, blocks, gap], np.uint32)
+            counts = tuple(np.array([self.clock, self._rows, blocks, gap], np.uint32))
             self._states, record = loop.advance_in_turn(*given, self.room, counts)
             self.room = record
         self.clock += blocks * gap
@@ -150,6 +150,13 @@ def sweep[T](
     with ThreadPoolExecutor(count_cores() if on_cpu else 1) as pool:
         groups = list(pool.map(run_group, range(0, min(chains or count, count), size)))
     return jax.tree.map(lambda *parts: np.concatenate(parts, axis=1)[:, :count], *groups)
+
+
+def compile_ahead(experiment: Experiment) -> None:
+    """Make one step, for the sake of its program. An accelerator's depends on the run's length."""
+    if platform() == "cpu":
+        row = np.array([[setting.start for setting in experiment.settings]])
+        sweep(experiment, row, experiment.seeds[0], lambda group: group.advance(1), chains=1)
 
 
 def _group_size(chains: int, numbers: int, rows: int, on_cpu: bool) -> int:
