@@ -65,7 +65,7 @@ def multiple_try(seed, folder):
 
 def ensembles(seed, folder):
     for move in "stretch", "side":
-        found = study(mj.Ensemble(move), dims=(128, 512), efficiency="jump", seed=seed)
+        found = study(mj.Ensemble(move), dims=(64, 256), efficiency="jump", seed=seed)
         yield from against_limit(f"{move} move", found, found.limit)
 
 
@@ -81,14 +81,14 @@ def crank_nicolson(seed, folder):
         def with_prior(d, kernel=kernel):
             return kernel(covariance=InverseProblem(d).prior_variance)
 
-        dims = (256, 1024) if exponent == 0 else (2048, 8192)
+        dims = (256, 1024) if exponent == 0 else (1024, 4096)
         found = study(with_prior, InverseProblem, dims, seed=seed)
         yield law(f"{found.kernel}: exponent", exponent, found, "exponent")
         yield law(f"{found.kernel}: step's exponent", -exponent / 2, found, "step_size_exponent")
 
 
 def from_the_mode(seed, folder):
-    limit, found = theory.mala_from_the_mode(), transient(mj.MALA(), dims=(4096, 65536), seed=seed)
+    limit, found = theory.mala_from_the_mode(), transient(mj.MALA(), dims=(1024, 16384), seed=seed)
     unit = 1 / limit.step_size(1.0, found.dims[-1])
     yield law("MALA from the mode: ℓ", limit.optimal_ell, found, "optimal_step_size", unit)
     yield law("MALA from the mode: exponent", limit.exponent, found, "exponent")

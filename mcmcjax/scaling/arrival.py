@@ -26,7 +26,7 @@ from mcmcjax.targets import Gaussian
 _DIMENSIONS = (16, 64, 256, 1024)
 _PILOT_CHAINS = 16
 # A row that takes this many times as long as the quickest is not followed to its end.
-_PATIENCE = 4
+_PATIENCE = 3
 _PILOT_STEPS, _MOST_STEPS = 2**12, 2**20
 _BALL = 1e-3  # how near together the walkers of a population start, in units of the target's width
 
@@ -142,8 +142,8 @@ class ArrivalMeter(Meter):
         sums: Any = 0.0
         gone: Any = np.zeros(())
         while True:
-            # The blocks lengthen with the clock, and stay within about 3% of it.
-            gap = 2 ** int(math.log2(max(group.clock // BLOCKS, 1)))
+            # The blocks lengthen with the clock, and stay within 1% of it.
+            gap = 2 ** int(math.log2(max(group.clock // (4 * BLOCKS), 1)))
             totals, _, means = group.record(gap)
             way = 1 - means.sum(-1) / means.shape[-1] ** 0.5 / self._way
             way = np.fmax.accumulate(np.fmax(way, gone[..., None]), axis=-1)
