@@ -17,7 +17,7 @@ class JumpMeter(Meter):
     """4·Var/E[jump²] steps to a draw. That is τ + 1 if the correlation decays geometrically."""
 
     def pilot(self, rows: np.ndarray) -> Measurement:
-        chains = min(PILOT_CHAINS, self.experiment.chains)
+        chains = min(max(PILOT_CHAINS, self.experiment.chains // 16), self.experiment.chains)
         steps = math.ceil(max(self.proposals // 32, 512) / (chains * self.experiment.walkers))
         return self._run(rows, steps, self.experiment.seeds[0], chains)
 

@@ -12,8 +12,8 @@ from mcmcjax.scaling.settings import Setting
 POINTS = 6
 _MOST_ROUNDS = 20
 _STRIDE = 0.5
-# Below this rate, a few lucky jumps would decide the pilot.
-_LEAST_ACCEPTANCE = 0.005
+# Below these rates, a few lucky jumps would decide the pilot.
+_LEAST_ACCEPTANCE, _LEAST_AT_A_PEAK = 0.005, 0.02
 _MANY_GRADIENTS, _MOST_GRADIENTS = 32, 2048
 
 
@@ -37,7 +37,8 @@ class Pilot(NamedTuple):
             # A dip at a single point is noise, and must not pass for the side of a peak.
             sides = np.pad(efficiency, 1)
             filled = np.fmax(efficiency, np.fmin(sides[:-2], sides[2:]))
-            return cls(setting, x, acceptance, filled, gradients)
+            sound = (acceptance > _LEAST_AT_A_PEAK) | (acceptance.max() <= _LEAST_AT_A_PEAK)
+            return cls(setting, x, acceptance, filled * sound, gradients)
         # Once the acceptance has collapsed, any recovery is a resonance, and does not count.
         least = np.minimum.accumulate(acceptance)
         sound = (least > _LEAST_ACCEPTANCE) & (acceptance < 2 * least + 0.03)
@@ -101,7 +102,7 @@ def search(setting: Setting, measure: Callable[[np.ndarray], Measurement]) -> Pi
         pilot = Pilot.of(setting, table)
         x = _next_points(pilot)
     best = first_peak(pilot.efficiency)
-    if x is None and np.ptp(pilot.efficiency) and pilot.acceptance[best] > 4 * _LEAST_ACCEPTANCE:
+    if x is None and np.ptp(pilot.efficiency) and pilot.acceptance[best] > _LEAST_AT_A_PEAK:
         return pilot
     raise _no_peak(pilot)
 
@@ -137,7 +138,7 @@ def _no_peak(pilot: Pilot) -> NoPeak:
         )
     elif not pilot.efficiency.any():
         cause = "the chains do not move at any of them."
-    elif pilot.acceptance[first_peak(pilot.efficiency)] <= 4 * _LEAST_ACCEPTANCE:
+    elif pilot.acceptance[first_peak(pilot.efficiency)] <= _LEAST_AT_A_PEAK:
         cause = (
             "rare long jumps dominate, as they do with heavy tails, distant modes or a step that "
             "is too large. Pass step_sizes to mj.scaling.curve to see them."
