@@ -42,7 +42,8 @@ def law(figure, expected, found, name, unit=1.0):
 
 
 def against_limit(name, found, limit):
-    unit = 1 / limit.step_size(1.0, found.dims[-1])
+    # The stretch's step is not linear in ℓ, so the unit is taken at the optimum.
+    unit = limit.optimal_ell / limit.step_size(limit.optimal_ell, found.dims[-1])
     yield law(f"{name}: acceptance", limit.optimal_acceptance, found, "optimal_acceptance")
     yield law(f"{name}: ℓ", limit.optimal_ell, found, "optimal_step_size", unit)
     yield law(f"{name}: exponent", limit.exponent, found, "exponent")
@@ -81,8 +82,8 @@ def crank_nicolson(seed, folder):
         def with_prior(d, kernel=kernel):
             return kernel(covariance=InverseProblem(d).prior_variance)
 
-        dims = (256, 1024) if exponent == 0 else (1024, 4096)
-        found = study(with_prior, InverseProblem, dims, seed=seed)
+        dims, efficiency = ((1024, 4096), "jump") if exponent else ((256, 1024), "auto")
+        found = study(with_prior, InverseProblem, dims, efficiency=efficiency, seed=seed)
         yield law(f"{found.kernel}: exponent", exponent, found, "exponent")
         yield law(f"{found.kernel}: step's exponent", -exponent / 2, found, "step_size_exponent")
 

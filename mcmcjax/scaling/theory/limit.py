@@ -148,25 +148,27 @@ class TabulatedLimit(DiffusionLimit):
 
     curve: from the spreads cℓ of a plain step's log ratio, to the acceptance and the speed over ℓ².
     evaluations: of the density, in a step.
-    unit: if the kernel scales its step by d itself, the ℓ at a `step_size` of 1.
+    own_step: if the kernel scales its step by d itself, its `step_size` from ℓ and √d.
     jump_share: how much of the squared jump adds up to the diffusion.
     """
 
     curve: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]] = dataclasses.field(repr=False)
     evaluations: float = 1.0
-    unit: float | None = None
+    own_step: Callable[[Any, Any], Any] | None = dataclasses.field(default=None, repr=False)
     jump_share: float = 1.0
 
     @property
     def step_size_exponent(self) -> float:
-        return super().step_size_exponent if self.unit is None else 0.0
+        return super().step_size_exponent if self.own_step is None else 0.0
 
     @property
     def exponent(self) -> float:
         return 1.0
 
     def step_size(self, ell: Any, dimension: Any) -> Any:
-        return super().step_size(ell, dimension) / (self.unit or 1.0)
+        if self.own_step is None:
+            return super().step_size(ell, dimension)
+        return self.own_step(np.asarray(ell), np.sqrt(dimension))
 
     def acceptance(self, ell: Any) -> Any:
         return self._at(ell)[..., 0][()]

@@ -67,7 +67,7 @@ def within_gibbs(log_f: Any = None, share: float = 0.5) -> TabulatedLimit:
 
 
 def stretch_move(log_f: Any = None) -> TabulatedLimit:
-    """The ensemble's stretch by a factor of up to 1 + ℓ/√d.
+    """The ensemble's stretch by a factor of up to exp(ℓ/√d), which tends to 1 + ℓ/√d.
 
     A walker moves by U·ℓ/√d times its offset from another, with U uniform on (−1, 1). Half of that
     squared jump only changes its distance from the centre, which is restored at once.
@@ -76,7 +76,9 @@ def stretch_move(log_f: Any = None) -> TabulatedLimit:
     (slopes,) = f.derivatives(1, needed_by="The stretch move")
     radial = f.variance_of((f.nodes - f.mean) * slopes) / fisher_information(f)
     curve = functools.partial(_with_random_length, 1.0, np.ones_like, f.variance)
-    return _limit("stretch move", f, f.variance + radial, curve, unit=STRETCH_UNIT, jump_share=0.5)
+    return _limit(
+        "stretch move", f, f.variance + radial, curve, own_step=_stretch_step, jump_share=0.5
+    )
 
 
 def side_move(log_f: Any = None) -> TabulatedLimit:
@@ -85,7 +87,15 @@ def side_move(log_f: Any = None) -> TabulatedLimit:
     curve = functools.partial(
         _with_random_length, 8.0, lambda z: np.exp(-(z**2) / 2), 2 * f.variance
     )
-    return _limit("side move", f, 2 * f.variance, curve, unit=SIDE_UNIT)
+    return _limit("side move", f, 2 * f.variance, curve, own_step=_side_step)
+
+
+def _stretch_step(ell: Any, root: Any) -> Any:
+    return root * np.expm1(ell / root) / STRETCH_UNIT
+
+
+def _side_step(ell: Any, root: Any) -> Any:
+    return ell / SIDE_UNIT + 0 * root
 
 
 def _limit(name: str, f: Marginal, factor: float, curve: Any, **fields: Any) -> TabulatedLimit:
