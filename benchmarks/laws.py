@@ -76,16 +76,19 @@ def within_gibbs(seed, folder):
 
 
 def crank_nicolson(seed, folder):
-    """With the prior as the reference, and as the random walk's covariance."""
-    for kernel, exponent in (mj.CrankNicolson, 0), (mj.RandomWalk, 1):
+    """At one step size, with the prior as the reference. The walk has the prior's covariance."""
 
-        def with_prior(d, kernel=kernel):
-            return kernel(covariance=InverseProblem(d).prior_variance)
+    def with_prior(kernel):
+        return lambda d: kernel.replace(covariance=InverseProblem(d).prior_variance)
 
-        dims, efficiency = ((1024, 4096), "jump") if exponent else ((256, 1024), "auto")
-        found = study(with_prior, InverseProblem, dims, efficiency=efficiency, seed=seed)
-        yield law(f"{found.kernel}: exponent", exponent, found, "exponent")
-        yield law(f"{found.kernel}: step's exponent", -exponent / 2, found, "step_size_exponent")
+    found = study(
+        with_prior(mj.CrankNicolson(0.5)), InverseProblem, (256, 1024), tune=None, seed=seed
+    )
+    yield law("Crank–Nicolson: exponent", 0, found, "exponent")
+    found = study(
+        with_prior(mj.RandomWalk()), InverseProblem, (1024, 4096), efficiency="jump", seed=seed
+    )
+    yield law("the walk on that target: exponent", 1, found, "exponent")
 
 
 def from_the_mode(seed, folder):

@@ -47,6 +47,9 @@ class CorrelationMeter(Meter):
                 'bounded observable, such as jnp.tanh, or efficiency="jump".'
             )
         self._drift = _SKETCHED_DRIFT if experiment.features > SKETCH_WIDTH else _DRIFT
+        # Where a few features hold most of the variance, only those average the noise out.
+        shares = experiment.observable.variance / experiment.observable.variance.sum()
+        self._features = experiment.walkers / (shares @ shares)
         self._gap, self._burn_in, self._gradients = 1, BURN_IN, 1.0
 
     def pilot(self, rows: np.ndarray) -> Measurement:
@@ -144,7 +147,7 @@ class CorrelationMeter(Meter):
 
     def _pilot_effort(self, gap: int, rows: int, boost: int = 1) -> Effort:
         # With few features to pool, the precision must come from longer runs.
-        work = _PILOT_WORK * (16 if self.experiment.features < _FEW_FEATURES else 1)
+        work = _PILOT_WORK * (16 if round(self._features) < _FEW_FEATURES else 1)
         return self._effort(gap, rows, boost * work, boost * _PILOT_READINGS, 0, SKETCH_WIDTH)
 
     def _full_effort(self, gap: int, rows: int) -> Effort:
@@ -162,7 +165,7 @@ class CorrelationMeter(Meter):
         self, gap: int, rows: int, work: float, readings: int, proposals: int, width: int
     ) -> Effort:
         """The run that comes nearest to this gap and precision within the work."""
-        experiment, features = self.experiment, min(self.experiment.features, width)
+        experiment, features = self.experiment, min(self._features, width)
         cost = BLOCKS * rows * self._gradients * experiment.walkers
         blocks = work / (cost * (experiment.dimension + _UPKEEP))
         fewest = max(min(_LEAST_CHAINS, experiment.chains), _LEAST_READINGS / features)
