@@ -164,7 +164,7 @@ def coverage(seed, folder):
         "optimal_acceptance": best.rate,
         "steps_per_draw": best.exact_time(),
     }
-    return (covered(f"τ of x: {name}", studies, name, truth) for name, truth in truths.items())
+    yield from (covered(f"τ of x: {name}", studies, name, truth) for name, truth in truths.items())
 
 
 def coverage_squares(seed, folder):
@@ -173,7 +173,7 @@ def coverage_squares(seed, folder):
     options = {"tune": "persistence", "observable": jnp.square, "chains": 32, "steps": 256}
     studies = repeated(functools.partial(study, Oscillator(), dims=[64], **options), seed)
     truths = {"optimal_persistence": best.persistence, "steps_per_draw": best.exact_time(2)}
-    return (covered(f"τ of x²: {name}", studies, name, truth) for name, truth in truths.items())
+    yield from (covered(f"τ of x²: {name}", studies, name, truth) for name, truth in truths.items())
 
 
 def coverage_arrival(seed, folder):
