@@ -89,6 +89,23 @@ def test_a_whole_number_is_tuned():
     assert found.optimal["num_steps"] == counts[np.argmin(counts * (1 + kept) / (1 - kept))]
 
 
+@slow
+def test_the_cost_on_a_flat_top_is_not_the_luckiest_of_a_noisy_grid():
+    options = {"dims": [4], "observable": "square", **EFFORT}
+    with pytest.warns(mj.SamplingWarning, match="where the range ends"):
+        found = study(
+            Oscillator(), tune={"step_size": (1.4, 1.7), "persistence": (0.1, 0.3)}, **options
+        )
+    # The least τ of x² is 1, at a quarter turn.
+    assert found.steps_per_draw > 1 - 4.5 * found.errors["steps_per_draw"]
+
+
+@slow
+def test_an_observable_that_changes_only_by_round_off_is_refused():
+    with pytest.raises(mj.scaling.NoPeak, match="never change"):
+        study(Autoregression(np.pi), dims=[D], tune=None, observable="log_density", **EFFORT)
+
+
 def test_a_peak_at_the_edge_of_the_range_is_no_optimum():
     with pytest.warns(mj.SamplingWarning, match="step_size = 0.2, where the range ends"):
         found = study(mj.RandomWalk(), dims=[D], tune={"step_size": (0, 0.2)}, **EFFORT)

@@ -120,6 +120,7 @@ ESTIMATING = CASES["pseudo_marginal"][0]
     [
         (lambda: mj.MultipleTry(tries=0), ValueError, "at least 1"),
         (lambda: mj.MultipleTry(tries=2.5), ValueError, "whole number"),
+        (lambda: mj.PseudoMarginal(lambda x: x), TypeError, r"log_estimate\(key, x\)"),
         (lambda: mj.PseudoMarginal(1.0), TypeError, "must be a function"),
         (
             lambda: mj.PseudoMarginal(lambda key, x: x).init(jnp.sum, [0, 0]),

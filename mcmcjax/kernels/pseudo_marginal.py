@@ -1,6 +1,7 @@
 """Pseudo-marginal Metropolis: exact draws from a density that can only be estimated."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -65,6 +66,12 @@ class PseudoMarginal(EuclideanKernel):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_function("log_estimate", self.log_estimate, "(key, x) -> log of an estimate")
+        try:
+            inspect.signature(self.log_estimate).bind("key", "x")
+        except TypeError as error:
+            raise TypeError(
+                f"It must be log_estimate(key, x), with a random key: {error}."
+            ) from None
 
     def optimum(self, dimension: int) -> tuple[float, float]:
         return 2.5 / dimension**0.5, 0.3 + 0.2 / dimension

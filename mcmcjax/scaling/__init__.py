@@ -7,6 +7,7 @@ from mcmcjax.scaling.correlation import Autocorrelation, autocorrelation
 from mcmcjax.scaling.curves import Curve, Placement, curve
 from mcmcjax.scaling.files import load
 from mcmcjax.scaling.product import Product
+from mcmcjax.scaling.search import NoPeak
 from mcmcjax.scaling.studies import Study, study
 from mcmcjax.scaling.tempering import Swaps, swaps
 
@@ -14,6 +15,7 @@ __all__ = [
     "Autocorrelation",
     "Comparison",
     "Curve",
+    "NoPeak",
     "Placement",
     "Product",
     "Study",

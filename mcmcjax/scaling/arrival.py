@@ -117,7 +117,7 @@ class ArrivalMeter(Meter):
 
     def measure(self, rows: np.ndarray) -> Measurement:
         self._soonest = math.inf
-        measured, arrived = self._run(rows, self.experiment.seeds[2], None, _MOST_STEPS)
+        measured, arrived = self._run(rows, self.seed, None, _MOST_STEPS)
         if arrived[np.nan_to_num(measured.efficiency[0]).argmax()] < 0.95:
             raise ValueError(
                 f"At d = {self.experiment.dimension} the chains do not arrive: they stand still, "

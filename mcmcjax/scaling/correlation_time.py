@@ -54,13 +54,14 @@ class CorrelationMeter(Meter):
 
     def pilot(self, rows: np.ndarray) -> Measurement:
         found = self._settle(rows, self._pilot_effort, self.experiment.seeds[0])
+        self.doubts = self._drift_doubts(found)
         # Far from the peak a fit can fail, and must not pass for a peak of its own.
         draws = found.measured.draws_per_step / np.fmax(found.growth[0], 1)
         return found.measured._replace(draws_per_step=draws)
 
     def measure(self, rows: np.ndarray) -> Measurement:
         self.pilot(rows)
-        found = self._settle(rows, self._full_effort, self.experiment.seeds[2])
+        found = self._settle(rows, self._full_effort, self.seed)
         best = np.nan_to_num(found.measured.efficiency[0]).argmax()
         self.is_extrapolated = bool(found.remaining[0, best] > _SEEN)
         self.lags_per_draw = ORDER * self._gap * found.measured.draws_per_step[0, best]

@@ -11,6 +11,8 @@ from mcmcjax.scaling.sweep import Group, Totals, sweep
 
 # By default, chains judged by their means run for this many correlation times.
 _CORRELATION_TIMES = 25
+# In draws for each step, what the round-off of an observable that never changes can amount to.
+_ROUND_OFF = 1e-11
 
 
 class JumpMeter(Meter):
@@ -22,7 +24,7 @@ class JumpMeter(Meter):
         return self._run(rows, steps, self.experiment.seeds[0], chains)
 
     def measure(self, rows: np.ndarray) -> Measurement:
-        return self._run(rows, self.steps, self.experiment.seeds[2])
+        return self._run(rows, self.steps, self.seed)
 
     def _run(
         self, rows: np.ndarray, steps: int, seed: np.ndarray, chains: int | None = None
@@ -52,7 +54,7 @@ class MeansMeter(JumpMeter):
             group.burn_in(BURN_IN)
             return group.average(steps)
 
-        totals, means = sweep(experiment, rows, experiment.seeds[2], work, width=math.inf)
+        totals, means = sweep(experiment, rows, self.seed, work, width=math.inf)
         means = means.reshape(*means.shape[:2], -1, len(variance))[..., variance > 0]
         spread = ((means - means.mean(1, keepdims=True)) ** 2 / variance[variance > 0]).sum(2)
         chains = means.shape[1]
@@ -75,6 +77,8 @@ def by_jump(experiment: Experiment, rows: np.ndarray, totals: Totals, steps: int
         if np.all(count * np.abs(moves[0] - acceptance[0]) < 5 * np.sqrt(tosses) + 3):
             jump = np.where(jump > 0, jump * acceptance / moves, 0)
         draws = jump / (4 * total_variance(experiment, totals.moves.shape[1]))
+    if experiment.observable.program is not None:
+        draws = np.where(draws[0] < _ROUND_OFF, 0.0, draws)
     return Measurement(rows, acceptance, draws, gradients)
 
 

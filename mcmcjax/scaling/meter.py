@@ -20,7 +20,7 @@ class Meter:
 
     def __init__(self, experiment: Experiment, proposals: int, steps: int | None) -> None:
         self.experiment, self.proposals, self.given_steps = experiment, proposals, steps
-        self.chains = experiment.chains
+        self.chains, self.seed = experiment.chains, experiment.seeds[2]
         self.steps = steps or math.ceil(proposals / (experiment.chains * experiment.walkers))
         self.doubts: list[str] = []
         self.is_extrapolated = False
@@ -30,3 +30,15 @@ class Meter:
 
     def measure(self, rows: np.ndarray) -> Measurement:
         raise NotImplementedError
+
+    def measure_afresh(self, rows: np.ndarray) -> Measurement:
+        """On other random numbers than those which chose the rows."""
+        usual, self.seed = self.seed, self.experiment.seeds[1]
+        measured, self.seed = self.measure(rows), usual
+        return measured
+
+    def lengthen(self, factor: int) -> bool:
+        """Make later runs longer than the user asked, if it was the user who set their length."""
+        if self.given_steps is not None:
+            self.steps = self.given_steps = factor * self.given_steps
+        return self.given_steps is not None

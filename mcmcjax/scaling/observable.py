@@ -54,8 +54,8 @@ class Observable(NamedTuple):
         """`draws` come in batches, flat."""
 
         def features(target: Target, position: PyTree) -> Array:
-            is_named = isinstance(function, str)
-            values = target(position) if is_named else function(target.constrain(position))
+            of_x = getattr(jnp, function, None) if isinstance(function, str) else function
+            values = target(position) if of_x is None else of_x(target.constrain(position))
             values = jax.tree.map(jnp.asarray, values, is_leaf=is_number_list)
             if not Layout.of(values).size or any(map(jnp.iscomplexobj, jax.tree.leaves(values))):
                 raise ValueError("observable must return one or more real numbers.")
@@ -79,11 +79,11 @@ class Observable(NamedTuple):
 
 
 def check_observable(observable: Any) -> None:
-    is_named = isinstance(observable, str) and observable == LOG_DENSITY
-    if not (observable is None or is_named or callable(observable)):
+    function = getattr(jnp, observable, observable) if isinstance(observable, str) else observable
+    if not (function is None or callable(function) or str(function) == LOG_DENSITY):
         raise TypeError(
-            f'observable must be a function of x, such as lambda x: x**2, or "{LOG_DENSITY}", got '
-            f"{observable!r}."
+            "observable must be a function of x, such as lambda x: x**2, or the name of one in "
+            f'jax.numpy, or "{LOG_DENSITY}". Got {observable!r}.'
         )
 
 

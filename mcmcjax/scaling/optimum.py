@@ -15,7 +15,7 @@ from mcmcjax.scaling.peak import Peak, fit_surface
 from mcmcjax.scaling.search import POINTS, NoPeak, Pilot, search
 from mcmcjax.scaling.settings import STEP_SIZE, Setting, own_step_size
 
-_ATTEMPTS, _WIDENING = 4, 1.5
+_WIDENINGS, _WIDENING, _LENGTHENINGS = 3, 1.5, 2
 _POINTS_ACROSS = {0: 1, 1: POINTS, 2: 4}
 _AROUND_ONE = np.array([0.5, 0.9, 0.99, 1.01, 1.1, 2.0])
 _TOO_NOISY = 0.05  # a standard error of the log efficiency
@@ -36,14 +36,14 @@ class Optimum(NamedTuple):
         step_size = settings.get(STEP_SIZE) or Estimate.given(own_step_size(experiment.kernel))
         return cls(step_size, *peak[1:4], settings)
 
-    def without(self, name: str) -> Optimum:
+    def without(self, name: str, acceptance_varies: bool) -> Optimum:
         """With NaN for a setting whose best value lies at the edge of the range, or beyond it."""
         unknown = Estimate.given(None)
         settings = self.settings | {name: unknown}
         is_lost = all(np.isnan(estimate.value) for estimate in settings.values())
         return self._replace(
             step_size=settings.get(STEP_SIZE, self.step_size),
-            acceptance=unknown if is_lost else self.acceptance,
+            acceptance=unknown if is_lost and acceptance_varies else self.acceptance,
             settings=settings,
         )
 
@@ -80,7 +80,14 @@ def optimise(
     for setting in settings:
         if setting.is_count:
             return _best_count(experiment, meter_for, setting)
-    return _best_reals(meter_for(experiment))
+    meter = meter_for(experiment)
+    try:
+        return _best_reals(meter)
+    except NoPeak as error:
+        if not meter.doubts:
+            raise
+        cause = " ".join(meter.doubts)
+        raise NoPeak(f"At d = {experiment.dimension}, found no optimum. {cause}") from error
 
 
 def rows_of_a_fit(settings: int) -> int:
@@ -94,24 +101,37 @@ def _best_reals(meter: Meter) -> Found:
     settings = [pilot.setting for pilot in pilots]
     box = np.reshape([pilot.around_peak() for pilot in pilots], (-1, 2))
     limits = np.reshape([setting.limits for setting in settings], (-1, 2))
-    for attempt in range(_ATTEMPTS, 0, -1):
+    widenings = lengthenings = 0
+    while True:
         sides = [np.linspace(low, high, _POINTS_ACROSS[len(box)]) for low, high in box]
         grid = (setting.scale.to_value(side) for setting, side in zip(settings, sides, strict=True))
         measured = meter.measure(np.array(list(itertools.product(*grid))))
-        if (fitted := fit_surface(measured, [setting.scale for setting in settings])) is None:
+        if (peak := fit_surface(measured, [setting.scale for setting in settings])) is None:
             raise _too_few(meter)
-        peak = fitted
         can_move = peak.is_open & (box != limits)
-        if not can_move.any() or attempt == 1:
+        is_noisy = peak.is_open & (peak.falls.error > _TOO_NOISY)
+        if is_noisy.any() and lengthenings < _LENGTHENINGS and meter.lengthen(4):
+            lengthenings += 1
+        elif can_move.any() and widenings < _WIDENINGS:
+            widenings += 1
+            for i in np.flatnonzero(can_move.any(1)):
+                centre = settings[i].scale.to_axis(peak.values[i].value)
+                box[i] = np.clip(centre + _WIDENING * (box[i] - box[i].mean()), *limits[i])
+        else:
             break
-        for i in np.flatnonzero(can_move.any(1)):
-            centre = settings[i].scale.to_axis(peak.values[i].value)
-            box[i] = np.clip(centre + _WIDENING * (box[i] - box[i].mean()), *limits[i])
-    if np.any(can_move & (peak.falls.error > _TOO_NOISY)):
+    if can_move.any(1).all() and (can_move & is_noisy).any():
         raise _too_few(meter)
 
     optimum = Optimum.of(experiment, peak)
     values = {name: float(estimate.value) for name, estimate in optimum.settings.items()}
+    if len(settings) > 1 or peak.is_open.any():
+        # On a flat top or at an edge, the fit's least cost is partly luck.
+        again = meter.measure_afresh(np.array([list(values.values())]))
+        with np.errstate(divide="ignore"):
+            optimum = optimum._replace(
+                steps_per_draw=Estimate.jackknife(1 / again.draws_per_step[:, 0]),
+                gradients_per_draw=Estimate.jackknife(1 / again.efficiency[:, 0]),
+            )
     found = Found(meter, measured, optimum, values, [])
     for setting, ends, is_open in zip(settings, box, peak.is_open, strict=True):
         if is_open.any():
@@ -188,16 +208,17 @@ def _best_count(
 def _at_edge(found: Found, name: str, ends: Any) -> Found:
     where = " or ".join(f"{end:.4g}" for end in ends)
     note = (
-        f"The efficiency does not fall towards {name} = {where}, where the range ends, so {name} "
-        "has no optimum within it. The costs are the least within the range."
+        f"The efficiency does not clearly fall towards {name} = {where}, where the range ends, so {name} "
+        "has no optimum within it. The costs are those of the best point found."
     )
-    return found._replace(optimum=found.optimum.without(name), edges=[*found.edges, note])
+    varies = bool(np.ptp(found.measured.acceptance[0]) > 0)
+    return found._replace(optimum=found.optimum.without(name, varies), edges=[*found.edges, note])
 
 
 def _too_few(meter: Meter) -> NoPeak:
     experiment = meter.experiment
     if not experiment.settings:
-        return NoPeak(f"At d = {experiment.dimension}, the chains do not move.")
+        return NoPeak(f"At d = {experiment.dimension}, the chains or the observable never change.")
     return NoPeak(
         f"At d = {experiment.dimension}, {meter.chains} chains of {meter.steps} steps are too "
         f"few to locate the best {' and '.join(experiment.names)}. Raise chains or steps."

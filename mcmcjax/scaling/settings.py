@@ -55,12 +55,12 @@ class Setting(NamedTuple):
     def is_step_size(self) -> bool:
         return self.name.endswith(STEP_SIZE)
 
-    def within(self, low: float, high: float) -> Self:
+    def within(self, low: float, high: float, reaches_one: bool = False) -> Self:
         """The setting with this range, and the scale that suits it."""
         scale = SIGNED if low < 0 else LOG
         if self.is_count:
             low, high = max(math.ceil(low), 1), math.floor(min(high, _LARGEST_COUNT))
-        elif low >= 0 and high <= 1 and not self.is_step_size:
+        elif low >= 0 and high <= 1 and not (self.is_step_size or reaches_one):
             remainder = min(
                 _LEAST_REMAINDER, (1 - low) / 10, 1 - self.start if self.start < 1 else 1
             )
@@ -163,7 +163,7 @@ def _setting(kernel: Kernel, name: str, given_range: Any) -> Setting:
     low, high = float(max(bounds[0], asked[0])), float(min(bounds[1], asked[1]))
     if not low < high:
         raise ValueError(f"{name} can take no range of values within {asked}.")
-    setting = setting.within(low, high)
+    setting = setting.within(low, high, given_range is not None and high == 1 and takes(1.0))
     with_settings(kernel, {name: int(setting.start) if is_count else setting.start})
     return setting
 
