@@ -208,8 +208,8 @@ def _best_count(
 def _at_edge(found: Found, name: str, ends: Any) -> Found:
     where = " or ".join(f"{end:.4g}" for end in ends)
     note = (
-        f"The efficiency does not clearly fall towards {name} = {where}, where the range ends, so {name} "
-        "has no optimum within it. The costs are those of the best point found."
+        f"The efficiency does not clearly fall towards {name} = {where}, where the range ends, so "
+        f"{name} has no optimum within it. The costs are those of the best point found."
     )
     varies = bool(np.ptp(found.measured.acceptance[0]) > 0)
     return found._replace(optimum=found.optimum.without(name, varies), edges=[*found.edges, note])
