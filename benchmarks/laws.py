@@ -136,7 +136,7 @@ def automatic(seed, folder):
             found = study(
                 None,
                 target,
-                (16, 256, 4096),
+                (16, 128, 1024),
                 observable=observable,
                 chains=32,
                 steps=256,
