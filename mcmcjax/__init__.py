@@ -1,19 +1,15 @@
 """Markov chain Monte Carlo on JAX: give `sample` a log density, get many chains."""
 
-from mcmcjax import constraints, diagnostics, targets
-from mcmcjax.api.evidence import evidence
+from mcmcjax import constraints, diagnostics
 from mcmcjax.api.fit import Fit
-from mcmcjax.api.many import sample_many
 from mcmcjax.api.predictive import prior_predictive
 from mcmcjax.api.problems import Interrupted, Problem, SamplingError, SamplingWarning
 from mcmcjax.api.pure import run, warmup
 from mcmcjax.api.sample import sample
-from mcmcjax.api.smc import smc
 from mcmcjax.api.storage import load
 from mcmcjax.core.kernel import Info, Kernel, Population, State, accept
 from mcmcjax.core.target import Target
 from mcmcjax.core.version import VERSION as __version__
-from mcmcjax.interop import from_function, from_numpyro, from_pymc
 from mcmcjax.kernels.barker import Barker
 from mcmcjax.kernels.choice import Choice
 from mcmcjax.kernels.conditional import Conditional
@@ -36,8 +32,12 @@ from mcmcjax.kernels.slice import Slice
 from mcmcjax.kernels.tempering import Tempering
 from mcmcjax.store import StoreError
 
-# These import much of SciPy, or chex, so they load on first use.
-lazy from mcmcjax import plot, scaling, testing  # isort: skip
+# These load on first use, since imports are half of a small model's time.
+lazy from mcmcjax import plot, scaling, targets, testing
+lazy from mcmcjax.api.evidence import evidence
+lazy from mcmcjax.api.many import sample_many
+lazy from mcmcjax.api.smc import smc
+lazy from mcmcjax.interop import from_function, from_numpyro, from_pymc
 
 __all__ = [
     "HMC",

@@ -13,7 +13,7 @@ from conftest import standard_normal
 import mcmcjax as mj
 
 ROOT = Path(__file__).parents[1]
-OPTIONAL = {"arviz_base", "matplotlib", "numpyro", "pandas", "pymc", "xarray", "zarr"}
+OPTIONAL = {"arviz_base", "matplotlib", "numpyro", "pandas", "pymc", "scipy", "xarray", "zarr"}
 
 
 def test_importing_loads_no_extra_and_starts_no_backend():

@@ -8,7 +8,6 @@ those before it, in the basis in which the data's precision is diagonal, and the
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import linalg
 
 from mcmcjax.adaptation.scales import Group, Scale
 from mcmcjax.adaptation.training import Gradients, Points
@@ -174,7 +173,7 @@ def _layers(
     pull = pull - matrix.T @ offset
 
     # u = origin + basis·r + rest·z, where z is standard normal given r.
-    rest = linalg.qr(np.concatenate([picks, matrix]).T)[0][:, count + len(offset) :]
+    rest = np.linalg.qr(np.concatenate([picks, matrix]).T, "complete")[0][:, count + len(offset) :]
     values, vectors = np.linalg.eigh(rest.T @ data @ rest)
     rest = rest @ vectors / np.sqrt(values.clip(0.01))
     basis = np.linalg.pinv(matrix)
@@ -183,12 +182,13 @@ def _layers(
     precision, pull = basis.T @ data @ basis, basis.T @ (pull - data @ origin)
 
     steps: list[tuple[np.ndarray, ...]] = []
-    end = len(offset)
+    end, rotations = len(offset), np.zeros((len(offset), len(offset)))
     for prior in reversed(priors):
         start = end - len(prior.offset)
         values, rotation = np.linalg.eigh(precision[start:end, start:end])
         coupling, own = -rotation.T @ precision[start:end, :start], rotation.T @ pull[start:end]
-        steps.insert(0, (rotation, values.clip(0), own, coupling))
+        steps.insert(0, (values.clip(0), own, coupling))
+        rotations[start:end, start:end] = rotation
         weighted = coupling.T / (1 + values.clip(0))
         precision, pull, end = (
             precision[:start, :start] - weighted @ coupling,
@@ -196,9 +196,8 @@ def _layers(
             start,
         )
 
-    rotations = linalg.block_diag(*(rotation for rotation, *_ in steps))
     layers: list[Transform] = []
-    for index, (prior, (_, values, own, coupling)) in enumerate(zip(priors, steps, strict=True)):
+    for index, (prior, (values, own, coupling)) in enumerate(zip(priors, steps, strict=True)):
         start, scale = coupling.shape[1], prior.candidate.scale
         exponents = (np.arange(count) == index) * prior.candidate.exponent * frame.sd[scale]
         if len(values):  # none for a scale of other scales

@@ -1,7 +1,8 @@
 """The warp that makes the marginal of each scale nearly normal."""
 
+from statistics import NormalDist
+
 import numpy as np
-from scipy import special
 
 from mcmcjax.core.triangular import Warp
 
@@ -15,7 +16,7 @@ def fit_warp(own: np.ndarray, indices: np.ndarray, walls: np.ndarray | None = No
 
     `walls` are the values below and above which the density falls too steeply for a trajectory.
     """
-    z = np.array([-_FARTHEST, _FARTHEST, *special.ndtri(LEVELS)])
+    z = np.array([-_FARTHEST, _FARTHEST, *map(NormalDist().inv_cdf, LEVELS)])
     count = _POWERS.shape[1]
     each = Warp(np.arange(count), np.zeros(count), np.ones(count), _POWERS)
     ends, shapes = np.split(each.forward(np.outer(z, np.ones(count))).T, [2], 1)

@@ -1,10 +1,10 @@
 """The points that a nonlinear map is fitted to, and the measure of whether it helps."""
 
 from collections.abc import Callable
+from statistics import NormalDist
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import special
 
 from mcmcjax.core.arrays import take
 
@@ -29,7 +29,7 @@ class Points(NamedTuple):
 def spread(values: np.ndarray, share: float = 0.9) -> np.ndarray:
     """The sd along the first axis, as a normal's would be from the central share of the values."""
     distances = np.abs(values - np.median(values, 0))
-    return np.asarray(np.quantile(distances, share, axis=0) / special.ndtri((1 + share) / 2))
+    return np.asarray(np.quantile(distances, share, axis=0) / NormalDist().inv_cdf((1 + share) / 2))
 
 
 def stiffness(forces: np.ndarray) -> np.ndarray:

@@ -5,7 +5,6 @@ import enum
 from typing import NamedTuple
 
 import numpy as np
-lazy from scipy import integrate
 
 from mcmcjax.adaptation import any_priors, covariance, field, normal_priors
 from mcmcjax.adaptation.scales import DENSE_LIMIT, Group, Scale, find_scales
@@ -144,10 +143,10 @@ def _for_normal_priors(
         return _forces(layers, points, gradients(np.asarray(layers.forward(points))), count)[1]
 
     before, after = (stiffness(each * spread(scales.x)) for each in (linear, forces))
-    falls = _falls(of_scales, scales.x)
+    drops = _drops(falls := _falls(of_scales, scales.x))
     centred = {candidate.scale for candidate in candidates if candidate.is_centred}
     has_neck = any(
-        group.scale in centred and _depth(_drops(falls)[..., index], group, draws) > _NECK
+        group.scale in centred and _depth(drops[..., index], group, draws) > _NECK
         for index, group in enumerate(groups)
     )
     # Draws that missed a neck cannot show the gain, so there a map must only do no harm.
@@ -167,7 +166,7 @@ def _for_normal_priors(
     else:
         walls = np.where(falls < _STEEP, np.inf, _DISTANCES[:, None]).min(1) * [[-1], [1]]
         walls = np.median(scales.x, 0) + spread(scales.x) * walls
-        first = fit_warp(_quantiles(scales.x, falls), indices, walls)
+        first = fit_warp(_quantiles(scales.x, drops), indices, walls)
     return Learned(Composed((first, *layers.layers)), [g for g in groups if len(g.members)])
 
 
@@ -194,20 +193,22 @@ def _falls(gradients: Gradients, x: np.ndarray) -> np.ndarray:
 def _drops(falls: np.ndarray) -> np.ndarray:
     """By how much the log density has fallen at each distance, along the second axis."""
     slopes = np.pad(np.nan_to_num(falls, nan=_STEEP), [(0, 0), (1, 0), (0, 0)])
-    return np.maximum.accumulate(
-        integrate.cumulative_trapezoid(slopes, [0, *_DISTANCES], axis=1), 1
-    )
+    return np.maximum.accumulate(_running_integral(slopes, np.append(0, _DISTANCES))[:, 1:], 1)
 
 
-def _quantiles(x: np.ndarray, falls: np.ndarray) -> np.ndarray:
+def _running_integral(values: np.ndarray, grid: np.ndarray) -> np.ndarray:
+    """By trapezoids, along the last axis but one. Importing SciPy's would slow a cold run."""
+    areas = np.diff(grid)[:, None] * (values[..., 1:, :] + values[..., :-1, :]) / 2
+    return np.asarray(np.cumulative_sum(areas, axis=-2, include_initial=True))
+
+
+def _quantiles(x: np.ndarray, drops: np.ndarray) -> np.ndarray:
     """Those of the draws, or those that the slopes give where they lie further out.
 
     Chains without a map seldom enter a neck, so their draws make its tail look too light.
     """
-    down, up = _drops(falls)
-    grid = np.array([*-_DISTANCES[::-1], 0, *_DISTANCES])
-    density = np.exp(-np.vstack([down[::-1], 0 * up[0], up]).clip(0))
-    masses = integrate.cumulative_trapezoid(density, grid, axis=0, initial=0)
+    (down, up), grid = drops, np.array([*-_DISTANCES[::-1], 0, *_DISTANCES])
+    masses = _running_integral(np.exp(-np.vstack([down[::-1], 0 * up[0], up]).clip(0)), grid)
     implied = np.transpose([np.interp(LEVELS * mass[-1], mass, grid) for mass in masses.T])
     own, implied = np.quantile(x, LEVELS, axis=0), np.median(x, 0) + spread(x) * implied
     sides = np.sign(LEVELS - 0.5)[:, None]

@@ -4,6 +4,7 @@ Every eager JAX operation compiles. So whatever does not depend on the model is 
 `namespace(...)`, and a small run on a CPU evaluates it in NumPy.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
@@ -17,11 +18,14 @@ type PyTree = Any
 
 # Bounds that keep a scale finite and positive, in float32 too, whatever the density does.
 SMALLEST, LARGEST = 1e-30, 1e30
+_HOST_TYPES = np.ndarray, np.generic, float, int
 
 
 def namespace(*trees: PyTree) -> Any:
     """`jax.numpy` if any leaf is a JAX array, else `numpy`."""
-    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+    # `isinstance` is slow for `jax.Array`, and the host asks this thousands of times in a run.
+    others = (leaf for leaf in jax.tree.leaves(trees) if not isinstance(leaf, _HOST_TYPES))
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in others) else np
 
 
 def is_traced(*trees: PyTree) -> bool:
@@ -31,7 +35,12 @@ def is_traced(*trees: PyTree) -> bool:
 
 def is_continuous(leaf: Any) -> bool:
     """Whether a leaf holds floating-point numbers."""
-    return jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.floating)
+    return _is_floating(getattr(leaf, "dtype", type(leaf)))
+
+
+@functools.cache
+def _is_floating(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
 
 
 def count_values(tree: PyTree) -> int:

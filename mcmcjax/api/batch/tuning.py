@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy import special
+lazy from scipy import special
 
 from mcmcjax.adaptation.frequency import MOST_FINE_SHARE
 from mcmcjax.adaptation.trajectory import MAX_STEPS, QUARTER_PERIOD
