@@ -7,7 +7,7 @@ import numpy as np
 
 from mcmcjax.adaptation.conditionals import Form
 from mcmcjax.adaptation.curvature import groups_by_curvature
-from mcmcjax.adaptation.scales import DENSE_LIMIT, Group, merged
+from mcmcjax.adaptation.scales import MOST_SEARCHED, Group, merged
 from mcmcjax.adaptation.training import Gradients, Points, is_relief, spread, stiffness
 from mcmcjax.core.arrays import evenly_spaced, take
 from mcmcjax.core.transform import Composed
@@ -24,7 +24,7 @@ def fit(
     """The layers that win on held-out chains, and their groups. Some may be `known` already."""
     sd, steepness = spread(draws.x), spread(draws.gradient, 0.5)
     groups = list(known)
-    if len(sd) <= DENSE_LIMIT:
+    if len(sd) <= MOST_SEARCHED:
         # The base points have gradients of a usual size, so that the widths suit them.
         order = np.argsort(np.log1p((draws.gradient / steepness) ** 2).sum(1))
         bases = draws.x[order[(len(order) * _BASE_QUANTILES).astype(int)]]
@@ -35,7 +35,7 @@ def fit(
     is_causal = [_is_causal(gradients, form, draws, sd) for form in forms]
     groups = list(itertools.compress(groups, is_causal))
     forms = list(itertools.compress(forms, is_causal))
-    if forms and len(sd) <= DENSE_LIMIT:
+    if forms and len(sd) <= MOST_SEARCHED:
         points = _extrapolated(gradients, forms, draws, draws, rng)
         forms = _best_forms(groups, points, sd)
     if not (forms := [form for form in forms if _wins(form, points, len(draws.x), sd)]):

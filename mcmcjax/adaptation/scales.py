@@ -7,7 +7,7 @@ import numpy as np
 
 from mcmcjax.adaptation.training import Gradients, Points, spread, stiffness
 
-DENSE_LIMIT = 500  # coordinates, up to which a search may cost d² and a map may be dense
+MOST_SEARCHED = 500  # coordinates, up to which a search may cost d² and a map may be dense
 _SHIFTS = np.array([6.0, 7, 8, 16]) * [[1], [-1]]  # of a log scale, far enough for a prior to rule
 _LEAST_SD, _TOLERANCE = 0.03, 0.05
 _TRIED_OF_MANY, _STIFF, _MOST_GROUPS, _MANY_MEMBERS = 16, 3, 8, 16
@@ -48,7 +48,7 @@ def find_scales(gradients: Gradients, draws: Points, least_sd: float) -> list[Sc
     base, sd = draws.x[len(draws.x) // 2], spread(draws.x)
     stiff = stiffness(draws.gradient * sd) * (sd > max(least_sd, _LEAST_SD))
     tried = np.flatnonzero(stiff)
-    if len(sd) > DENSE_LIMIT:
+    if len(sd) > MOST_SEARCHED:
         tried = np.argsort(-stiff)[: min(np.count_nonzero(stiff > _STIFF), _TRIED_OF_MANY)]
     if not len(tried):
         return []

@@ -2,12 +2,13 @@
 
 import contextlib
 import enum
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
-from mcmcjax.adaptation import any_priors, covariance, field, normal_priors
-from mcmcjax.adaptation.scales import DENSE_LIMIT, Group, Scale, find_scales
+from mcmcjax.adaptation import any_priors, field, normal_priors
+from mcmcjax.adaptation.scales import MOST_SEARCHED, Group, Scale, find_scales
 from mcmcjax.adaptation.skew import LEVELS, fit_warp
 from mcmcjax.adaptation.training import (
     Gradients,
@@ -17,7 +18,6 @@ from mcmcjax.adaptation.training import (
     stiffness,
 )
 from mcmcjax.core.arrays import Array
-from mcmcjax.core.field import Field
 from mcmcjax.core.preconditioner import Preconditioner
 from mcmcjax.core.transform import Composed, Transform
 from mcmcjax.core.triangular import Leading
@@ -53,7 +53,7 @@ def may_have_scales(x: Array, gradient: Array, covariance: Preconditioner) -> bo
 
 def cost(dimension: int) -> int:
     """About how many gradients `learn` takes."""
-    return (12 if dimension <= DENSE_LIMIT else 1) * dimension + 1000
+    return (12 if dimension <= MOST_SEARCHED else 1) * dimension + 1000
 
 
 def learn(
@@ -61,55 +61,72 @@ def learn(
     x: Array,
     gradient: Array | None,
     present: Learned,
-    is_scalar: np.ndarray,
+    is_scalar: np.ndarray | None,
     need: Need,
     rng: np.random.Generator,
 ) -> Learned | None:
     """The map for draws in order of chains, if one helps. The chains moved through `present`.
 
-    `is_scalar` marks the coordinates that may be the hyperparameters of a latent field.
+    `is_scalar` marks the coordinates that may be the hyperparameters of a latent field. It is None
+    if the map of a field would not pay.
     """
-    size, dtype = x.shape[1], x.dtype
+    is_large, dtype = x.shape[1] > MOST_SEARCHED, x.dtype
     x, is_held_out = np.asarray(x, float), np.arange(len(x)) >= len(x) // 2
-    some = slice(None, None, 1 + (size > DENSE_LIMIT))
+    some = slice(None, None, 1 + is_large)
     known_gradients = gradients if gradient is None else lambda _: np.asarray(gradient, float)[some]
     draws = Points.at(known_gradients, x[some], is_held_out[some])
     if len(draws.x) < _LEAST_POINTS or not spread(draws.x).all():
         return None
-    scales = []
-    if need or size <= DENSE_LIMIT:
+    scales, attempts = [], []
+    if not present.transform.is_local and (need or not is_large):
         scales = find_scales(gradients, draws, 0.0 if need else _LEAST_SD_OF_A_NECK)
-
-    def for_groups() -> Learned | None:
-        is_worth_a_look = size <= DENSE_LIMIT and (need or any(s.is_centred for s in scales))
-        if is_worth_a_look and (
-            new := _for_normal_priors(gradients, draws, scales, need, dtype, rng)
-        ):
-            return new
-        groups = [s.group() for s in scales if len(s.members) > _FEW[size > DENSE_LIMIT]]
-        found = need and any_priors.fit(gradients, draws, groups + present.groups, rng)
-        return _with_warp(*found, draws) if found else None
-
-    def for_a_field() -> Learned | None:
-        is_large = size > covariance.DENSE_LIMIT
-        found = is_large and field.fit(gradients, draws, is_scalar, present.transform, rng)
-        return Learned(found, []) if found else None
-
-    # A field's map holds near the draws only, so it comes second if a small group may have a neck.
-    may_have_a_neck = any(
-        spread(draws.x[:, s.scale]) > _LEAST_SD_OF_A_NECK and 2 * len(s.members) < size
-        for s in scales
-    )
-    attempts = [for_groups, for_a_field]
-    if isinstance(present.transform, Field):
-        attempts = [for_a_field]
-    elif size > DENSE_LIMIT and not may_have_a_neck:
-        attempts.reverse()
+        attempts.append(functools.partial(_for_groups, scales, present.groups, need, dtype))
+    if is_scalar is not None:
+        # A field's map holds near the draws only, so it comes second if a group may have a neck.
+        is_first = is_large and not _may_have_a_neck(scales, draws)
+        attempt = functools.partial(_for_a_field, is_scalar, present.transform)
+        attempts.insert(0 if is_first else len(attempts), attempt)
     for attempt in attempts:
         with contextlib.suppress(np.linalg.LinAlgError):
-            if (learned := attempt()) and _is_finite(learned.transform, draws.x):
+            learned = attempt(gradients, draws, rng)
+            if learned and _is_finite(learned.transform, draws.x):
                 return learned
     return None
+
+
+def _may_have_a_neck(scales: list[Scale], draws: Points) -> bool:
+    """Whether a poorly known scale has under half of the coordinates as its effects."""
+    sd = spread(draws.x)
+    return any(sd[s.scale] > _LEAST_SD_OF_A_NECK and 2 * len(s.members) < len(sd) for s in scales)
+
+
+def _for_groups(
+    scales: list[Scale],
+    known: list[Group],
+    need: Need,
+    dtype: np.dtype,
+    gradients: Gradients,
+    draws: Points,
+    rng: np.random.Generator,
+) -> Learned | None:
+    is_large = draws.x.shape[1] > MOST_SEARCHED
+    is_worth_a_look = not is_large and (need or any(s.is_centred for s in scales))
+    if is_worth_a_look and (new := _for_normal_priors(gradients, draws, scales, need, dtype, rng)):
+        return new
+    groups = [s.group() for s in scales if len(s.members) > _FEW[is_large]]
+    found = need and any_priors.fit(gradients, draws, groups + known, rng)
+    return _with_warp(*found, draws) if found else None
+
+
+def _for_a_field(
+    is_scalar: np.ndarray,
+    present: Transform,
+    gradients: Gradients,
+    draws: Points,
+    rng: np.random.Generator,
+) -> Learned | None:
+    found = field.fit(gradients, draws, is_scalar, present, rng)
+    return found and Learned(found, [])
 
 
 def _is_finite(transform: Transform, x: np.ndarray) -> bool:

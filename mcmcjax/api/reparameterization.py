@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from mcmcjax.adaptation.covariance import DENSE_LIMIT
 from mcmcjax.adaptation.scales import Group
 from mcmcjax.adaptation.triangular import (
     MOST_COORDINATES,
@@ -34,6 +35,7 @@ _MOST_MAPS, _SEARCHES_IN_BURN_IN = 4, 5
 _MOST_FAILURES = _SEARCHES_IN_BURN_IN + 3
 _LONG_BURN_IN = _LEAST_WARM_UP = 100  # transitions
 _LONG_TRAJECTORY = 50  # evaluations
+_STEPS_WITH_A_FIELD = 8  # a trajectory of fewer evaluations would not get cheaper through its map
 _POINTS, _MOST_CHAINS = 512, 64
 _FEW_ENTRIES = 4  # of a parameter that may be a field's hyperparameter
 
@@ -44,7 +46,6 @@ class Searches(NamedTuple):
     maps: int = 0
     failures: int = _MOST_FAILURES
     groups: tuple[Group, ...] = ()  # of the latest map
-    hyperparameters: Any = None  # their indices, if that is the map of a latent field
 
     @classmethod
     def of(cls, kernel: Kernel | None, states: Any, warmup: int | None) -> Self:
@@ -103,23 +104,23 @@ class Searches(NamedTuple):
         present = chains.kernel.transform if self.maps else chains.kernel.covariance
         present = Learned(cast_floats(fetch(present), float), list(self.groups))
         sizes = [math.prod(shape) for shape in draws.layout.shapes]
-        is_scalar = np.repeat(sizes, sizes) <= _FEW_ENTRIES
+        may_be_a_field = sum(sizes) > DENSE_LIMIT and (need == Need.CLEAR or _is_slow(chains))
+        is_scalar = np.repeat(sizes, sizes) <= _FEW_ENTRIES if may_be_a_field else None
         with one_blas_thread(), np.errstate(all="ignore"):
             learned = learn(gradients, draws.x, draws.gradient, present, is_scalar, need, rng)
         if learned is None:
             return self._replace(failures=self.failures + bool(need)), None
-        transform, groups = learned
-        hyperparameters = transform.hyperparameters if isinstance(transform, Field) else None
-        return type(self)(self.maps + 1, self.failures, tuple(groups), hyperparameters), transform
+        return type(self)(self.maps + 1, self.failures, tuple(learned.groups)), learned.transform
 
-    def event(self, position: PyTree) -> str:
+    def event(self, transform: Transform, position: PyTree) -> str:
         """What the latest map does, in words."""
         labels = Layout.of(position).labels()
-        if (given := self.hyperparameters) is None:
-            action = f"rescales {listing([_in_words(group, labels) for group in self.groups])}"
-        else:
+        if isinstance(transform, Field):
+            given = transform.hyperparameters
             latents = _variables(np.delete(np.arange(len(labels)), given), labels)
             action = f"whitens {latents} given {listing([labels[i] for i in np.sort(given)])}"
+        else:
+            action = f"rescales {listing([_in_words(group, labels) for group in self.groups])}"
         return f"{'learned a' if self.maps == 1 else 'refitted the'} map that {action}."
 
 
@@ -129,6 +130,13 @@ def _need(draws: Point, kernel: Any) -> Need:
     return Need(
         may_have_scales(*cast_floats((draws.x, draws.gradient, fetch(kernel.covariance)), float))
     )
+
+
+def _is_slow(chains: Chains) -> bool:
+    """Whether the kernel has trajectories of many steps, or no time for them at all."""
+    kernel = fetch(chains.kernel)
+    time = getattr(kernel, "trajectory_length", None)
+    return time is None or bool(time > _STEPS_WITH_A_FIELD * kernel.step_size)
 
 
 def some_draws(block: Block) -> Point:

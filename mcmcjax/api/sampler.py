@@ -358,7 +358,7 @@ class Sampler:
             status.transform, status.is_halving = transform, False
             status.survey = status.survey.through(transform)
             status.remedies = Remedies.of(self.model.source.kernel, self._position, self.settings)
-            status.note(status.searches.event(self._position))
+            status.note(status.searches.event(transform, self._position))
             self.change_kernel()
             self.start_warm_up()
         return bool(transform)

@@ -76,6 +76,8 @@ class Field(Transform):
     root: Transform
     order: Array  # where each coordinate of x lies among the hyperparameters and the latents
 
+    is_local = True
+
     @property
     def hyperparameters(self) -> np.ndarray:
         """Their indices in x."""

@@ -1,6 +1,7 @@
 """Invertible maps from a space where the target is simple, which can serve any kernel."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 from mcmcjax.core.arrays import Array, PyTree, Scalar
 from mcmcjax.core.layout import Layout
@@ -12,6 +13,9 @@ class Transform(Module):
 
     A subclass writes `inverse`, and either `push` or both `forward` and `log_jacobian`.
     """
+
+    # Whether it simplifies the target only near the draws that it was fitted to.
+    is_local: ClassVar[bool] = False
 
     def push(self, z: Array) -> tuple[Array, Scalar]:
         """x and log |dx/dz|."""

@@ -110,5 +110,5 @@ def is_doubtful(
         return True
     if not may_map or size == 1:
         return False
-    known = Learned(covariance, []), np.zeros(size, bool)
+    known = Learned(covariance, []), None
     return bool(learn(gradients, draws.x, draws.gradient, *known, Need.NONE, programs.rngs[member]))

@@ -15,7 +15,6 @@ from mcmcjax.api.problems import Problem
 from mcmcjax.api.survey.sketch import Sketch
 from mcmcjax.core.arrays import Array, cast_floats, evenly_spaced, namespace, rebuild, take
 from mcmcjax.core.euclidean import Point
-from mcmcjax.core.field import Field
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.machine import fetch, one_blas_thread
 from mcmcjax.core.mixture import Mixture
@@ -31,6 +30,7 @@ from mcmcjax.kernels.jumps import JumpState
 _MOST_COORDINATES, _MOST_DIFFERENCED, _DIFFERENCE = 1000, 30, 1e-7
 _MOST_UNREAD = 400  # in a longer run, a visit is repeated or shows in R-hat
 _MOST_STARTS, _DRAWS, _MOST_LABELS = 256, 64, 8
+_CENTRE_DRAWS = 512  # an error of the centre lowers the normal's peak by half its squared length
 # A region is missed if it has less than a share of its rough weight, where ten effective draws were
 # due. Jumps that reach it at all know its weight better than the sketch does.
 _LEAST_SHARE, _LEAST_EXPECTED = {False: 0.25, True: 0.01}, 10
@@ -82,8 +82,8 @@ class Survey(NamedTuple):
 
     def through(self, transform: Transform) -> Self:
         """The same record, for a kernel that moves the z of another transform."""
-        # A field's map holds near the draws only, and beyond them it makes peaks that are no modes.
-        if self.seen is None or isinstance(transform, Field):
+        # Beyond the draws, a local map makes peaks that are no modes.
+        if self.seen is None or transform.is_local:
             return type(self)(transform=transform)
         x, before = (self.transform or Composed()).push(self.seen.x.astype(float))
         z = transform.inverse(x)
@@ -101,8 +101,8 @@ class Survey(NamedTuple):
             heaviest = take(earlier.mixture, earlier.mixture.log_masses.argmax())
             centre, covariance = heaviest.means, Dense(heaviest.factors)
         else:
-            centre = np.median(draws.x, 0).astype(float)
             covariance = cast_floats(fetch(chains.kernel.covariance), float)
+            centre = _centre(backend.get(_many_draws, block).x.astype(float), covariance)
         frame = _Frame(centre, covariance)
 
         evaluate = functools.partial(
@@ -250,12 +250,19 @@ def _unexplained(block: Block, mixture: Mixture) -> Landmarks:
     return highest.plus(points.marked(is_odd, excess))
 
 
-def _some_draws(block: Block) -> Landmarks:
-    chains, rows = (
-        block.rows.infos.acceptance_rate.shape[1],
-        namespace(block).arange(_DRAWS) * block.steps // _DRAWS,
-    )
-    return take(_points(block), (rows, np.arange(_DRAWS) * max(chains // _DRAWS, 1) % chains))
+def _centre(x: np.ndarray, covariance: Preconditioner) -> np.ndarray:
+    """The median of the whitened points. That of correlated coordinates may lie off their ridge."""
+    with one_blas_thread():
+        return np.asarray(x[0] + covariance.forward(np.median(covariance.inverse(x - x[0]), 0)))
+
+
+def _draws(count: int, block: Block) -> Landmarks:
+    chains = block.rows.infos.acceptance_rate.shape[1]
+    rows = namespace(block).arange(count) * block.steps // count
+    return take(_points(block), (rows, np.arange(count) * max(chains // count, 1) % chains))
+
+
+_some_draws, _many_draws = (functools.partial(_draws, count) for count in (_DRAWS, _CENTRE_DRAWS))
 
 
 def _points(block: Block) -> Landmarks:
