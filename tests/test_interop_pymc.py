@@ -340,3 +340,21 @@ assert pytensor.function([x], x + 1, mode="JAX")(1e-10) > 1
 """
     environment = os.environ | {"JAX_ENABLE_X64": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.run([sys.executable, "-c", script], env=environment).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "indexed",
+    [lambda: pm.Data("weight", np.ones(2)), lambda: pm.Normal("level", shape=2)],
+    ids=["data", "latent"],
+)
+def test_an_index_out_of_range_gives_one_message_and_no_logged_tracebacks(indexed, caplog):
+    def in_a_prior():
+        pm.Normal("y", pm.Normal("mean", indexed()[[1, 2, 1, 2]]), observed=Y)
+
+    def in_the_likelihood():
+        pm.Normal("y", pm.Normal("mean") * indexed()[[1, 2, 1, 2]], observed=Y)
+
+    for model in in_a_prior, in_the_likelihood:
+        with pytest.raises(ValueError, match="Indices count from 0"):
+            mj.sample(imported(model))
+    assert "Traceback" not in caplog.text

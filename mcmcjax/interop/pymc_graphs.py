@@ -4,12 +4,14 @@
 checks that give invalid parameters zero density.
 """
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import pytensor
 import pytensor.tensor as pt
 from pytensor.compile import SharedVariable, mode
 from pytensor.graph.fg import FunctionGraph
@@ -23,6 +25,16 @@ from mcmcjax.interop.pymc_ops import translated
 from mcmcjax.interop.pymc_tails import stabilise_tails
 
 _UNTRANSLATABLE = (NotImplementedError, IndexError, TypeError, ValueError)
+
+
+@contextlib.contextmanager
+def quiet_rewrites() -> Iterator[None]:
+    """Keep PyTensor from logging a traceback for each rewrite that fails and is skipped.
+
+    An index out of range fails every attempt to fold constants, and is reported once elsewhere.
+    """
+    with pytensor.config.change_flags(on_opt_error="ignore"):
+        yield
 
 
 class JaxFunction:
@@ -74,6 +86,7 @@ class JaxFunction:
                 self._functions[key] = translated(self._graph(names, summed, shapes))
             return list(map(jnp.asarray, self._functions[key](*arguments)))
 
+    @quiet_rewrites()
     def _graph(self, names: tuple[str, ...], summed: bool, shapes: tuple[Any, ...]) -> Any:
         outputs = [self._outputs[name] for name in names]
         outputs = [pt.add(*(output.sum() for output in outputs))] if summed else outputs

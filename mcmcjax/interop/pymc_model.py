@@ -24,7 +24,7 @@ from mcmcjax.interop.evaluation import compiled
 from mcmcjax.interop.imported import ImportedTarget
 from mcmcjax.interop.joint import Joint, Variables, unconstrained_name
 from mcmcjax.interop.pymc_axes import axes_of, check_dims, time_types
-from mcmcjax.interop.pymc_graphs import JaxFunction
+from mcmcjax.interop.pymc_graphs import JaxFunction, quiet_rewrites
 from mcmcjax.interop.pymc_simulation import Simulator, constant_data, stale_data, unsimulated
 from mcmcjax.interop.pymc_supports import constraint_of
 from mcmcjax.interop.pymc_tails import without_false_poles
@@ -128,6 +128,7 @@ class PyMCJoint(Joint):
         return self.functions.simulator(rng, given, shape, names)
 
 
+@quiet_rewrites()
 def import_model(model: Any) -> ImportedTarget:
     if not isinstance(model := pm.modelcontext(model), pm.Model):
         raise TypeError(f"from_pymc takes a pm.Model, got a {type(model).__name__}.")
@@ -145,7 +146,7 @@ def import_model(model: Any) -> ImportedTarget:
     transformed = [name for name, constraint in found.items() if not constraint]
     functions = Functions(model, transformed)
     chosen = {name: found.get(name) or constraints.real for name in functions.parameters}
-    start = inside(chosen, next(_initial_points(model, functions, {})))
+    start = inside(chosen, _default_start(model, functions))
     with jax.enable_x64(True):
         jax.eval_shape(functions.terms.total, start)  # fails now if JAX cannot run the model
         shapes = _shapes(model, functions, start)
@@ -225,6 +226,17 @@ def _shapes(model: Any, functions: Functions, start: Values) -> dict[str, tuple[
         summed = getattr(rv.owner.op, "ndim_supp", None) or max(len(shape) - len(term), 0)
         refuse_outer_product(rv.name, shape, term + shape[len(shape) - summed :])
     return shapes
+
+
+def _default_start(model: Any, functions: Functions) -> Values:
+    try:
+        return next(_initial_points(model, functions, {}))
+    except IndexError as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(
+            f"The model has an index out of range: {cause}. Indices count from 0: subtract 1 from "
+            "codes that start at 1, or take a categorical column's `.cat.codes`."
+        ) from None
 
 
 def _initial_points(model: Any, functions: Functions, strategies: Values) -> Iterator[Values]:

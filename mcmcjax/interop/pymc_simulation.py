@@ -17,6 +17,7 @@ from pytensor.graph.traversal import ancestors
 from mcmcjax.api.each_draw import allocated
 from mcmcjax.api.generative import Values
 from mcmcjax.core.arrays import PyTree
+from mcmcjax.interop.pymc_graphs import quiet_rewrites
 
 
 class Simulator:
@@ -43,6 +44,7 @@ class Simulator:
                 result[index] = value
         return dict(zip(names, results, strict=True))
 
+    @quiet_rewrites()
     def _function(self, given: tuple[str, ...], names: tuple[str, ...]) -> tuple[Any, list[Any]]:
         if (given, names) not in self._functions:
             inputs, outputs = ([self._model[name] for name in each] for each in (given, names))
