@@ -333,3 +333,10 @@ def test_new_groups_must_keep_the_fitted_labels():
 
     with pytest.raises(ValueError, match="labels a, b in the fit, but b, a"):
         mj.sample(model(["a", "b"]), seed=1).predict(target=model(["b", "a"]))
+
+
+def test_a_column_of_new_inputs_is_refused_where_the_fit_had_a_vector(imported):
+    for column in GROUP[:, None], pd.DataFrame({"group": GROUP}):
+        new = mj.from_numpyro(lambda group: levels(np.asarray(group)), column)
+        with pytest.raises(ValueError, match=r"'group' is a column of shape \(6, 1\)"):
+            imported.predict(target=new)

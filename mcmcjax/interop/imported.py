@@ -6,6 +6,7 @@ unconstrained value, which the model's own library maps onto the support. The pa
 range over a fixed product of sets, as Gibbs blocks and users' proposals assume.
 """
 
+import collections
 import json
 import warnings
 from collections.abc import Mapping
@@ -20,12 +21,13 @@ from mcmcjax.api.each_draw import check_new_indices
 from mcmcjax.api.generative import Data, GenerativeTarget, Values
 from mcmcjax.core.arrays import Array, PyTree, is_traced, namespace
 from mcmcjax.core.data import as_array
+from mcmcjax.core.frames import categories_of
 from mcmcjax.core.precision import working_precision
 from mcmcjax.core.target import Target
 from mcmcjax.interop.blame import blame
 from mcmcjax.interop.evaluation import compiled
 from mcmcjax.interop.joint import Joint, unconstrained_name
-from mcmcjax.interop.new_inputs import check_labels, reusable
+from mcmcjax.interop.new_inputs import check_columns, check_labels, reusable
 from mcmcjax.interop.summation import summed_out
 from mcmcjax.tracing.indices import trial_positions
 from mcmcjax.tracing.program import Program
@@ -66,7 +68,8 @@ class ImportedTarget(GenerativeTarget):
         return dict(json.loads(self.axes_json))
 
     def categories(self) -> dict[str, list[Any]]:
-        return self.log_density.categories()
+        found = (categories_of(value, name) for name, value in self.log_density.inputs().items())
+        return dict(collections.ChainMap(*found))
 
     def time_types(self) -> dict[str, str]:
         return dict(json.loads(self.time_json))
@@ -91,7 +94,10 @@ class ImportedTarget(GenerativeTarget):
         joint, variables = self.log_density, self.log_density.variables
         shape, is_new = jax.tree.leaves(draws)[0].shape[:2], fitted is not self
         if is_new:
-            known = fitted.log_density.variables if isinstance(fitted, ImportedTarget) else None
+            known = None
+            if isinstance(fitted, ImportedTarget):
+                known = fitted.log_density.variables
+                check_columns(fitted.log_density.inputs(), joint.inputs())
             given, wanted = reusable(draws, variables, joint.deterministic, known)
             check_labels(list(given), axes, self.axes())
             self._check_indices()

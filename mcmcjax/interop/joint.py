@@ -1,7 +1,6 @@
 """What an importer tells of a model: its variables, its density, and how to simulate it."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -54,9 +53,9 @@ class Joint(Module):
         """The log density of the parameters, with the Jacobians of the transformed variables."""
         raise NotImplementedError
 
-    def categories(self) -> dict[str, list[Any]]:
-        """Those of each categorical column among the model's data."""
-        return {}
+    def inputs(self) -> Values:
+        """A NumPyro model's arguments or a PyMC model's `pm.Data`, by name and as given."""
+        raise NotImplementedError
 
     def terms(self, params: Values) -> Values:
         """Each variable's share of the log density."""

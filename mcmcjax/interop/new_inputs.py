@@ -9,6 +9,7 @@ import numpy as np
 
 from mcmcjax.api.describe import listing
 from mcmcjax.api.generative import Values
+from mcmcjax.core.data import is_number_list
 from mcmcjax.interop.joint import Names, Variables
 
 _PACKAGE = str(Path(__file__).parents[1])
@@ -67,6 +68,23 @@ def check_labels(names: list[str], fitted: dict[str, Any], new: dict[str, Any]) 
                     f"Along {dim!r}, {name!r} has the labels {listing(before)} in the fit, but "
                     f"{listing(now)} in the target. {_KEEP_THE_GROUPS}"
                 )
+
+
+def check_columns(fitted: Values, new: Values) -> None:
+    """Refuse a column (n, 1) for an input that was a vector, since it may broadcast to n × n."""
+    for name in (name for name in new if name in fitted):
+        match _shape(fitted[name]), _shape(new[name]):
+            case ((length,), (rows, 1)) if rows > 1:
+                raise ValueError(
+                    f"{name!r} is a column of shape ({rows}, 1) in the target, but was a vector of "
+                    f"shape ({length},) in the fit, so it could broadcast to {rows} × {rows}. "
+                    'Flatten it with `.ravel()`, or write `frame["x"]` for `frame[["x"]]`. If a '
+                    "grid is meant, give it its full shape with `np.broadcast_to`."
+                )
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return np.shape(value) if is_number_list(value) else getattr(value, "shape", ())
 
 
 def _carries_over(name: str, fitted: tuple[int, ...], new: Variables) -> bool:

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from mcmcjax.core.arrays import is_traced
-from mcmcjax.core.frames import categories_of
 
 
 class IndexableArray(np.ndarray):
@@ -51,21 +50,24 @@ class Arguments:
         """The positional and the keyword arguments for one call."""
         return _copied(self._arguments, self._indexable)
 
-    def arrays(self, names: list[str]) -> dict[str, np.ndarray]:
-        """The numbers, dates and labels among the arguments, given the positional ones' names."""
-        leaves = self._leaves(names)
-        return {name: array for name, value in leaves if (array := _as_array(value)) is not None}
-
-    def categories(self, names: list[str]) -> dict[str, list[Any]]:
-        """Those of each categorical column among the arguments."""
-        found = (categories_of(value, name) for name, value in self._leaves(names))
-        return {name: labels for each in found for name, labels in each.items()}
-
-    def _leaves(self, names: list[str]) -> Iterator[tuple[str, Any]]:
+    def by_name(self, names: list[str]) -> dict[str, Any]:
+        """Each argument, given the positional ones' names. Dicts and dataclasses are flattened."""
         args, kwargs = self._arguments
         names = names + [f"args[{index}]" for index in range(len(names), len(args))]
-        for name, value in (dict(zip(names, args, strict=False)) | kwargs).items():
-            yield from _leaves(name, value)
+        named = dict(zip(names, args, strict=False)) | kwargs
+        return dict(leaf for name, value in named.items() for leaf in _leaves(name, value))
+
+
+def arrays_among(inputs: dict[str, Any]) -> dict[str, np.ndarray]:
+    """The inputs that hold numbers, dates or labels, with each column of a data frame apart."""
+    columns = {}
+    for name, value in inputs.items():
+        is_frame = hasattr(value, "columns")
+        columns |= (
+            {f"{name}.{key}": value[key] for key in value.columns} if is_frame else {name: value}
+        )
+    arrays = {name: _as_array(value) for name, value in columns.items()}
+    return {name: array for name, array in arrays.items() if array is not None}
 
 
 def _copied(value: Any, indexable: bool) -> Any:
@@ -92,8 +94,8 @@ def _copied(value: Any, indexable: bool) -> Any:
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping) or hasattr(value, "columns"):
-        for key in getattr(value, "columns", value):
+    if isinstance(value, Mapping):
+        for key in value:
             yield from _leaves(f"{name}.{key}", value[key])
     else:
         yield name, value

@@ -23,7 +23,7 @@ from mcmcjax.core.data import as_array
 from mcmcjax.interop.evaluation import compiled
 from mcmcjax.interop.imported import ImportedTarget
 from mcmcjax.interop.joint import Joint, unconstrained_name
-from mcmcjax.interop.numpyro_arguments import Arguments
+from mcmcjax.interop.numpyro_arguments import Arguments, arrays_among
 from mcmcjax.interop.numpyro_observations import mask_of
 from mcmcjax.interop.numpyro_simulation import simulated
 from mcmcjax.interop.numpyro_sites import STEP, Site, is_datum, is_latent, naming, survey
@@ -61,12 +61,12 @@ class NumPyroJoint(Joint):
 
     def data(self, params: Values) -> Values:
         observed = {site["name"]: site["value"] for site in _observed(self._trace(params))}
-        arrays = self.arguments.arrays(_parameter_names(self.model))
+        arrays = arrays_among(self.inputs())
         given = {name: array for name, array in arrays.items() if array.dtype.kind == "f"}
         return {name: as_array(value) for name, value in (given | observed).items()}
 
-    def categories(self) -> dict[str, list[Any]]:
-        return self.arguments.categories(_parameter_names(self.model))
+    def inputs(self) -> Values:
+        return self.arguments.by_name(_parameter_names(self.model))
 
     def named_data(self, params: Values) -> Data:
         found: list[Any] = []
@@ -84,7 +84,7 @@ class NumPyroJoint(Joint):
         observed = {name: np.array(values[name]) for name, _ in self.variables.observed}
         constant = {
             name: array.copy()
-            for name, array in self.arguments.arrays(_parameter_names(self.model)).items()
+            for name, array in arrays_among(self.inputs()).items()
             if not any(_are_equal(array, value) for value in observed.values())
         }
         return Data(observed, constant, jax.tree.map(np.array, masks))

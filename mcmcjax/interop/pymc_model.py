@@ -42,7 +42,7 @@ class Functions:
         self.simulator = Simulator(model)
         self.parameters = {
             unconstrained_name(name) if name in transformed else name: value
-            for name, value in _inputs(model).items()
+            for name, value in _value_variables(model).items()
         }
 
     @functools.cached_property
@@ -58,6 +58,9 @@ class Functions:
         named = {data.name: data for data in self._model.data_vars} | observed
         graphs = self._model.replace_rvs_by_values(list(named.values()))
         return JaxFunction(self.parameters, dict(zip(named, graphs, strict=True)))
+
+    def inputs(self) -> Values:
+        return constant_data(self._model)[1]
 
     def named_data(self, params: Values) -> Data:
         observed, constant = constant_data(self._model)
@@ -90,7 +93,7 @@ class Functions:
         return _without_transforms(self._model, self._transformed)
 
     def _of_values(self, variables: list[Any], graphs: list[Any]) -> JaxFunction:
-        return JaxFunction(_inputs(self._untransformed), _named(variables, graphs))
+        return JaxFunction(_value_variables(self._untransformed), _named(variables, graphs))
 
 
 class PyMCJoint(Joint):
@@ -113,6 +116,9 @@ class PyMCJoint(Joint):
 
     def log_likelihood(self, values: Values) -> Values:
         return self.functions.log_likelihood(values)
+
+    def inputs(self) -> Values:
+        return self.functions.inputs()
 
     def named_data(self, params: Values) -> Data:
         return self.functions.named_data(params)
@@ -280,7 +286,7 @@ def _copied(model: Any, make_copy: Any) -> Any:
     return copy
 
 
-def _inputs(model: Any) -> dict[str, Any]:
+def _value_variables(model: Any) -> dict[str, Any]:
     return {rv.name: model.rvs_to_values[rv] for rv in model.free_RVs}
 
 

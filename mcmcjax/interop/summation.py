@@ -153,8 +153,8 @@ class Summed(Joint):
     def named_data(self, params: Values) -> Data:
         return self.inner.named_data(self._completed(params))
 
-    def categories(self) -> dict[str, list[Any]]:
-        return self.inner.categories()
+    def inputs(self) -> Values:
+        return self.inner.inputs()
 
     def unconstrained(self, values: Values) -> Values:
         return self.inner.unconstrained(values)
