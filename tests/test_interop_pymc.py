@@ -358,3 +358,17 @@ def test_an_index_out_of_range_gives_one_message_and_no_logged_tracebacks(indexe
         with pytest.raises(ValueError, match="Indices count from 0"):
             mj.sample(imported(model))
     assert "Traceback" not in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:Data in .* contains missing values")
+def test_imputed_values_keep_their_dates():
+    pytest.importorskip("arviz_base")
+    days = pytest.importorskip("pandas").date_range("2024-03-29", periods=4, tz="Europe/Paris")
+    is_missing = np.array([False, True, False, True])
+    with pm.Model(coords={"day": days}) as model:
+        pm.Normal("y", pm.Normal("mu"), observed=np.where(is_missing, np.nan, Y), dims="day")
+    tree = mj.sample(mj.from_pymc(model), seed=0).to_arviz()
+    assert tree["posterior"]["y"].indexes["day"].equals(days)
+    assert tree["posterior"].indexes["y_unobserved_dim_0"].equals(days[is_missing])
+    for group in "observed_data", "log_likelihood":
+        assert tree[group].indexes["y_observed_dim_0"].equals(days[~is_missing])

@@ -1,38 +1,59 @@
 """The `dims` and `coords` of a PyMC model."""
 
+import itertools
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.subtensor import AdvancedIncSubtensor
 
 _TIMES = ("datetime64", "datetime", "date", "timedelta64", "timedelta", "period")
 
 
-def axes_of(model: Any) -> dict[str, Any]:
-    return {
-        "dims": {
-            name: [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(dims)]
-            for name, dims in model.named_vars_to_dims.items()
-        },
-        "coords": {
-            dim: list(map(_label, labels))
-            for dim, labels in model.coords.items()
-            if labels is not None
-        },
+def axes_of(model: Any) -> tuple[dict[str, Any], dict[str, str]]:
+    """The `dims` and `coords` as JSON can hold them, and the pandas dtype of each that is times."""
+    dims = {
+        name: [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(own)]
+        for name, own in model.named_vars_to_dims.items()
     }
+    coords = {dim: labels for dim, labels in model.coords.items() if labels is not None}
+    for name, labels in list(_labels_of_imputed(model, dims, coords)):
+        dims[name], coords[f"{name}_dim_0"] = [f"{name}_dim_0"], labels
+    plain = {dim: list(map(_label, labels)) for dim, labels in coords.items()}
+    types = {dim: dtype for dim, labels in coords.items() if (dtype := _time_type(labels))}
+    return {"dims": dims, "coords": plain}, types
 
 
-def time_types(model: Any) -> dict[str, str]:
-    """The pandas dtype of each coordinate that holds dates, times or durations."""
-    types = {}
-    for dim, labels in model.coords.items():
-        if labels and (kind := pd.api.types.infer_dtype(labels)) in _TIMES:
-            index = pd.DatetimeIndex(labels) if kind == "date" else pd.Index(labels)
-            # Times in several zones have no dtype.
-            if index.dtype != object:
-                types[dim] = str(index.dtype)
-    return types
+def _labels_of_imputed(
+    model: Any, dims: dict[str, list[str]], coords: dict[str, Any]
+) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """PyMC splits a vector `y` with missing values in two parts, and gives neither any labels."""
+    for whole in model.deterministics:
+        dim, *others = dims.get(whole.name) or [""]
+        if others or dim not in coords or f"{whole.name}_unobserved" not in model.named_vars:
+            continue
+        mask = _observed_mask(whole)
+        if mask.shape == (len(coords[dim]),) and mask.dtype == bool:
+            yield f"{whole.name}_observed", tuple(itertools.compress(coords[dim], mask))
+            yield f"{whole.name}_unobserved", tuple(itertools.compress(coords[dim], ~mask))
+
+
+def _observed_mask(whole: Any) -> np.ndarray:
+    """The last step of an imputed variable's graph writes the observed part through this mask."""
+    nodes = (variable.owner for variable in ancestors([whole]) if variable.owner)
+    masks = (node.inputs[-1] for node in nodes if isinstance(node.op, AdvancedIncSubtensor))
+    return np.asarray(getattr(next(masks, None), "data", ()))
+
+
+def _time_type(labels: Any) -> str | None:
+    if not labels or (kind := pd.api.types.infer_dtype(labels)) not in _TIMES:
+        return None
+    index = pd.DatetimeIndex(labels) if kind == "date" else pd.Index(labels)
+    # Times in several zones have no dtype.
+    return None if index.dtype == object else str(index.dtype)
 
 
 def check_dims(axes: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> None:

@@ -23,7 +23,7 @@ from mcmcjax.interop.broadcasting import refuse_outer_product
 from mcmcjax.interop.evaluation import compiled
 from mcmcjax.interop.imported import ImportedTarget
 from mcmcjax.interop.joint import Joint, Variables, unconstrained_name
-from mcmcjax.interop.pymc_axes import axes_of, check_dims, time_types
+from mcmcjax.interop.pymc_axes import axes_of, check_dims
 from mcmcjax.interop.pymc_graphs import JaxFunction, quiet_rewrites
 from mcmcjax.interop.pymc_simulation import Simulator, constant_data, stale_data, unsimulated
 from mcmcjax.interop.pymc_supports import constraint_of
@@ -140,7 +140,7 @@ def import_model(model: Any) -> ImportedTarget:
         raise TypeError(f"from_pymc takes a pm.Model, got a {type(model).__name__}.")
     if not model.free_RVs:
         raise ValueError("The model has no latent variable: every distribution in it is observed.")
-    axes, times, check_bounds = axes_of(model), time_types(model), model.check_bounds
+    (axes, times), check_bounds = axes_of(model), model.check_bounds
     model, flaw = _with_fitting_data(model)
     # JAX needs to know every shape, and the copy is safe from later calls of `pm.set_data`.
     model = _copied(model, freeze_dims_and_data)
