@@ -18,7 +18,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from mcmcjax.api.generative import Values
 from mcmcjax.core.arrays import Array, PyTree, rebuild
 from mcmcjax.interop.evaluation import compiled
-from mcmcjax.tracing.jaxprs import bind, forms, variables
+from mcmcjax.tracing.jaxprs import CALLS, bind, forms, scan_counts, variables
 
 _ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
@@ -31,7 +31,6 @@ _REARRANGING = frozenset(
     """broadcast_in_dim concatenate pad reshape rev slice split squeeze stack tile transpose
     unstack""".split()  # noqa: SIM905
 )
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 
 
 class Span(NamedTuple):
@@ -89,7 +88,7 @@ def _run(jaxpr: Jaxpr, inputs: list[_Value]) -> list[_Value]:
 
 def _equation(equation: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
     name, is_marked = equation.primitive.name, any(v.marks is not None for v in inputs)
-    if name in _CALLS and any(value.moves for value in inputs):
+    if name in CALLS and any(value.moves for value in inputs):
         return _run(next(iter(jaxprs_in_params(equation.params))), inputs)
     if name == "scan" and is_marked:
         return _scan(equation, inputs)
@@ -156,9 +155,8 @@ def _gathered(equation: JaxprEqn, operand: _Value, indices: _Value) -> Array:
 
 def _scan(equation: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
     body, settings = equation.params["jaxpr"], equation.params
-    carried = _count_alike(equation.outvars, body.outvars)
-    whole = _count_alike(equation.invars, body.invars)
-    fixed = whole - carried
+    fixed, carried = scan_counts(equation)
+    whole = fixed + carried
     moves, moves_out = _moving_in_loop(body, [value.moves for value in inputs], fixed, carried)
 
     def typed(values: list[_Value], atoms: list[Any]) -> list[Any]:
@@ -192,11 +190,6 @@ def _moving_in_loop(
     for index in range(carried):
         again[fixed + index] = outputs[index] = outputs[index] or moves[fixed + index]
     return (moves, outputs) if again == moves else _moving_in_loop(body, again, fixed, carried)
-
-
-def _count_alike(outside: list[Any], inside: list[Any]) -> int:
-    """How many values a scan passes whole. The rest have one more axis outside its body."""
-    return sum(a.ndim == b.ndim for a, b in zip(forms(outside), forms(inside), strict=True))
 
 
 def _filled(value: _Value) -> Array:

@@ -1,6 +1,7 @@
 """What an importer tells of a model: its variables, its density, and how to simulate it."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +52,7 @@ class Joint(Module):
 
     def __call__(self, params: Values) -> Array:
         """The log density of the parameters, with the Jacobians of the transformed variables."""
-        raise NotImplementedError
+        return functools.reduce(jnp.add, map(jnp.sum, self.terms(params).values()))
 
     def inputs(self) -> Values:
         """A NumPyro model's arguments or a PyMC model's `pm.Data`, by name and as given."""

@@ -24,9 +24,10 @@ from mcmcjax.interop.evaluation import compiled
 from mcmcjax.interop.imported import ImportedTarget
 from mcmcjax.interop.joint import Joint, unconstrained_name
 from mcmcjax.interop.numpyro_arguments import Arguments, arrays_among
+from mcmcjax.interop.numpyro_errors import naming
 from mcmcjax.interop.numpyro_observations import mask_of
 from mcmcjax.interop.numpyro_simulation import simulated
-from mcmcjax.interop.numpyro_sites import STEP, Site, is_datum, is_latent, naming, survey
+from mcmcjax.interop.numpyro_sites import STEP, Site, is_datum, is_latent, survey
 from mcmcjax.interop.start import with_possible_start
 from mcmcjax.tracing.advice import explaining
 
@@ -37,9 +38,6 @@ _SPREAD = 5.0  # of unconstrained values, where the prior cannot be drawn from
 class NumPyroJoint(Joint):
     model: Callable[..., Any]
     arguments: Arguments
-
-    def __call__(self, params: Values) -> Array:
-        return functools.reduce(jnp.add, map(jnp.sum, self.terms(params).values()))
 
     def terms(self, params: Values) -> Values:
         trace = self._trace(params)

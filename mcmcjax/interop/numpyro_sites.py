@@ -1,10 +1,7 @@
 """What sites a NumPyro model has, found by tracing it without running it."""
 
-import contextlib
 import dataclasses
-import linecache
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,12 +21,12 @@ from mcmcjax.core.data import as_array
 from mcmcjax.interop.bounds import integer_between, real_between
 from mcmcjax.interop.evaluation import compiled
 from mcmcjax.interop.joint import Variables
+from mcmcjax.interop.numpyro_errors import naming, quoting_the_statement
 from mcmcjax.interop.numpyro_observations import check_observed, was_given_none
 
 type Site = dict[str, Any]
 
 STEP = "_scan_current_index"  # the key in a site's `infer`, inside `scan`
-_LIBRARIES = ("mcmcjax", "numpyro", "jax", "numpy", "scipy", "pandas", "contextlib")
 _SIDES = {"lower_bound": -np.inf, "upper_bound": np.inf}
 _BETWEEN_BOUNDS = (supports.interval, supports.greater_than, supports.less_than)
 _EQUIVALENTS = {
@@ -74,16 +71,6 @@ def is_datum(site: Site) -> bool:
     return is_observed(site) and not site["infer"].get("is_auxiliary")
 
 
-@contextlib.contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Add a site's name to the error that NumPyro or JAX raises for it."""
-    try:
-        yield
-    except Exception as error:
-        _add_to_message(error, f"This is at the site {name!r}.")
-        raise
-
-
 def survey(run: Callable[[], Any]) -> Sites:
     """The sites of the model that `run` calls."""
     trace: dict[str, Any] = {}
@@ -97,7 +84,7 @@ def survey(run: Callable[[], Any]) -> Sites:
             return _any_value(stand_in, site, site["name"] in given_none)
 
         model = _NoDrawsInLoops(handlers.substitute(run, substitute_fn=substitute))
-        with _quoting_the_statement():
+        with quoting_the_statement():
             trace.update(handlers.trace(model).get_trace())
         for site in filter(is_observed, trace.values()):
             check_observed(site)
@@ -148,40 +135,6 @@ def _variables(trace: dict[str, Site], given_none: set[str]) -> Variables:
         ),
         has_float64=jax.enable_x64.value,
     )
-
-
-@contextlib.contextmanager
-def _quoting_the_statement() -> Iterator[None]:
-    """A distribution fails before its site has a name, so the message quotes the model's line."""
-    try:
-        yield
-    except Exception as error:
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        lines = traceback.extract_tb(error.__traceback__)
-        packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
-        own = [line for line, name in zip(lines, packages, strict=True) if name not in _LIBRARIES]
-        if own and packages[-1] != "mcmcjax":
-            _add_to_message(error, f"This is at: {_statement(own[-1])}")
-        raise
-
-
-def _statement(line: traceback.FrameSummary) -> str:
-    """The line, from the `sample(` before it if the call is spread over several."""
-    last = line.lineno or 0
-    before = [linecache.getline(line.filename, n).strip() for n in range(last - 3, last + 1)]
-    for start in reversed(range(len(before))):
-        text = " ".join(before[start:])
-        opened = " ".join(before[start:-1])
-        if "sample(" in before[start] and (not opened or opened.count("(") > opened.count(")")):
-            return text
-    return before[-1] or f"{line.filename}, line {last}"
-
-
-def _add_to_message(error: Exception, sentence: str) -> None:
-    if len(error.args) == 1 and str(error) == error.args[0]:
-        error.args = (f"{error} {sentence}",)
-    else:
-        error.add_note(sentence)
 
 
 class _NoDrawsInLoops(Messenger):

@@ -105,9 +105,6 @@ class Summed(Joint):
     def runs(self) -> int:
         return self.count if self.time_axis is None else self.count**2
 
-    def __call__(self, params: Values) -> Array:
-        return functools.reduce(jnp.add, map(jnp.sum, self.terms(params).values()))
-
     def terms(self, params: Values) -> Values:
         return self._summed(self._each_run(self.inner.terms, params))
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from mcmcjax.tracing.jaxprs import bind, forms
+from mcmcjax.tracing.jaxprs import bind, forms, replaced_by
 from mcmcjax.tracing.threads import PythonCode
 
 CALLBACKS = ("pure_callback", "io_callback")
@@ -20,7 +20,7 @@ _WORD = np.dtype("uint32")
 
 
 def in_full_precision(equation: JaxprEqn) -> JaxprEqn:
-    """An equation that does the same. Any but a callback with 64-bit numbers stays as it is."""
+    """A callback rewritten so that its 64-bit numbers survive. Other equations are unchanged."""
     if equation.primitive.name not in CALLBACKS:
         return equation
     if equation.params.get("vmap_method", "") is None:  # the chains are mapped with `vmap`
@@ -36,7 +36,8 @@ def in_full_precision(equation: JaxprEqn) -> JaxprEqn:
     @jax.jit
     def call(*arguments: jax.Array) -> list[jax.Array]:
         words = [_to_words(a) if _is_wide(a.dtype) else a for a in arguments]
-        # Words have no derivative. With empty slices beside them, taking one is still an error.
+        # Integer words would get a zero derivative in silence. Passing an empty slice of each
+        # argument too keeps JAX's error that a callback cannot be differentiated.
         empty = [a.ravel()[:0] for a in arguments]
         answers = bind(equation, [*words, *empty], callback=callback, result_avals=results)
         return [
@@ -44,8 +45,7 @@ def in_full_precision(equation: JaxprEqn) -> JaxprEqn:
             for answer, aval in zip(answers, outputs, strict=True)
         ]
 
-    (wrapped,) = jax.make_jaxpr(call)(*inputs).eqns
-    return wrapped.replace(invars=equation.invars, outvars=equation.outvars)
+    return replaced_by(equation, call)
 
 
 def python_code(equation: JaxprEqn) -> PythonCode | None:

@@ -15,14 +15,22 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_pa
 from jax.lax import GatherScatterMode
 
 from mcmcjax.core.arrays import PyTree
-from mcmcjax.tracing.jaxprs import bind, call_stack, equations, forms, jax_calls, variables
+from mcmcjax.tracing.jaxprs import (
+    CALLS,
+    bind,
+    call_stack,
+    equations,
+    forms,
+    jax_calls,
+    scan_counts,
+    variables,
+)
 from mcmcjax.tracing.program import Program
 
 # Such functions as `repeat` and `unique` rely on clamping and dropping.
 _JAX_ALGORITHMS = re.compile(
     r"jax.(experimental|_src.(scipy|random|nn|image|third_party|numpy.(?!indexing|array_methods)))"
 )
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 _KEEPS_VALUES = ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "transpose")
 _PICKS_VALUES = ("slice", "dynamic_slice", "gather")
 _NO_EXTREMES = np.array([2**30, -(2**30)])  # the lowest and the highest of no indices
@@ -132,7 +140,7 @@ class Interpreter:
         stack = (
             call_stack(equation) + outer if has_indexing or length or is_indexing(equation) else []
         )
-        if has_indexing and name in _CALLS:
+        if has_indexing and name in CALLS:
             return self._jaxpr(inner[0], inputs, stack)
 
         outputs, seen = None, []
@@ -217,9 +225,8 @@ class Interpreter:
 
     def _scan(self, equation: JaxprEqn, inputs: list[_Value], stack: list[CodeType]) -> Any:
         jaxpr, settings = equation.params["jaxpr"], equation.params
-        carried = _count_alike(equation.outvars, jaxpr.outvars)
-        whole = _count_alike(equation.invars, jaxpr.invars)
-        fixed, arrays = whole - carried, _typed(equation, inputs)
+        fixed, carried = scan_counts(equation)
+        whole, arrays = fixed + carried, _typed(equation, inputs)
         body = self._body(jaxpr, _in_loop(inputs, fixed, whole), stack)
 
         def step(carry: list[Any], row: list[Any]) -> tuple[Any, Any]:
@@ -266,11 +273,6 @@ class Interpreter:
 def _typed(equation: JaxprEqn, inputs: list[_Value]) -> list[Any]:
     pairs = zip(inputs, forms(equation.invars), strict=True)
     return [jnp.asarray(value.array, form.dtype) for value, form in pairs]
-
-
-def _count_alike(outside: list[Any], inside: list[Any]) -> int:
-    """How many values a scan passes whole. The rest have one more axis outside its body."""
-    return sum(a.ndim == b.ndim for a, b in zip(forms(outside), forms(inside), strict=True))
 
 
 def _in_loop(inputs: list[_Value], start: int, end: int) -> list[_Value]:

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
+# Primitives that only call the jaxpr inside them.
+CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 _JAX = str(Path(jax.__file__).parent / "_")[:-1]
 
 
@@ -38,10 +40,28 @@ def forms(atoms: Sequence[Any]) -> list[jax.core.ShapedArray]:
     return [atom.aval for atom in atoms]
 
 
+def scan_counts(equation: JaxprEqn) -> tuple[int, int]:
+    """How many inputs of a `scan` are constants, and how many after those are its carry."""
+
+    def count_whole(outside: Sequence[Any], inside: Sequence[Any]) -> int:
+        # A value that is scanned over has one more axis outside the body than inside it.
+        return sum(a.ndim == b.ndim for a, b in zip(forms(outside), forms(inside), strict=True))
+
+    body = equation.params["jaxpr"]
+    carried = count_whole(equation.outvars, body.outvars)
+    return count_whole(equation.invars, body.invars) - carried, carried
+
+
+def replaced_by(equation: JaxprEqn, jitted: Callable[..., Any]) -> JaxprEqn:
+    """An equation with the same inputs and outputs that calls a jitted function instead."""
+    (call,) = jax.make_jaxpr(jitted)(*forms(equation.invars)).eqns
+    return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+
 def rewritten(jaxpr: Jaxpr, rewrite: Callable[[Jaxpr], Jaxpr]) -> Jaxpr:
     """The jaxpr after `rewrite`, which is first applied to those inside it.
 
-    A jaxpr that is used in several places stays one object, by which JAX caches its derivatives.
+    A jaxpr that is used in several places stays one object, since JAX caches by identity.
     """
     done: dict[int, Jaxpr] = {}
 

@@ -8,7 +8,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from mcmcjax.core.arrays import is_continuous
 from mcmcjax.tracing.fingerprint import fingerprint
-from mcmcjax.tracing.jaxprs import bind, equations, forms, rewritten
+from mcmcjax.tracing.jaxprs import bind, equations, replaced_by, rewritten
 from mcmcjax.tracing.program import Program
 
 # In exact arithmetic these are finite for finite inputs, and not zero unless an input is.
@@ -17,7 +17,7 @@ _PRODUCTS = ("pow", "reduce_prod", "cumprod", "expm1", "sinh")
 
 
 def saturated(program: Program) -> Program | None:
-    """The program with such results held within the floating-point range, if it has any."""
+    """The program with its exponentials and products clipped to the float range, if it has any."""
     if not any(map(_can_saturate, equations(program.code.jaxpr))):
         return None
     jaxpr = rewritten(program.code.jaxpr, _with_saturation)
@@ -47,5 +47,4 @@ def _saturating(equation: JaxprEqn) -> JaxprEqn:
         size = jnp.clip(jnp.abs(result), limits.tiny, limits.max)
         return jnp.where(is_regular, jnp.copysign(size, result), result)
 
-    (wrapped,) = jax.make_jaxpr(call)(*forms(equation.invars)).eqns
-    return wrapped.replace(invars=equation.invars, outvars=equation.outvars)
+    return replaced_by(equation, call)
