@@ -1,4 +1,4 @@
-"""A test, in one line, that a kernel leaves its target as it is."""
+"""A test, in one line, that a kernel leaves its target invariant."""
 
 import math
 import statistics
@@ -100,7 +100,7 @@ def check_invariance(
             f"{name} never moves {labels[frozen[0]]}, in {steps} steps of any chain."
         )
     if change and type(states) not in (State, Point):
-        # A momentum that `init` set to zero is no exact draw, so the chains get time to forget it.
+        # A momentum that `init` set to zero is not a draw, so the chains get time to forget it.
         more = _LONGER_TO_FORGET * max(steps, _STEPS_AT_A_TIME)
         states, _ = _run(for_more, kernel, density, states, size, 1, thin=more)
         change, steps = find_change(states), steps + more
@@ -143,7 +143,7 @@ def _scores(
 
     def score(feature: np.ndarray) -> float:
         change = feature[len(before) :] * 1.0 - feature[: len(before)]
-        # Where chains use each other, one's end depends on more than its own start.
+        # Coupled chains get an unpaired test, since one's end depends on the others' starts.
         variance = (change**2).sum() if is_paired else len(feature) * feature.var()
         return abs(change.sum()) / max(variance**0.5, 1e-9)
 

@@ -32,7 +32,7 @@ RHAT_LIMIT = 1.01
 def converged(draws: PyTree, ess: float = 1000, superchains: Any = None) -> Any:
     """One boolean: whether every quantity has R-hat < 1.01, and a bulk and tail ESS of `ess`.
 
-    A constant is passed over, unless all are. With `superchains`, R-hat is nested. The same label
+    Constants are ignored, unless all are. With `superchains`, R-hat is nested. The same label
     for all chains says that they are coupled, as those of `Ensemble` are, and lowers the ESS.
     """
 

@@ -64,7 +64,7 @@ def ess(series: Array) -> Array:
     chains, draws = series.shape[-2:]
     means = series.mean(-1)
     between = means.var(-1, ddof=1, keepdims=True)
-    for covariance in _ever_more_lags(series, means):
+    for covariance in _growing_autocovariances(series, means):
         within = covariance[..., :1]
         total = within + between
         rho = 1 - (within * draws / (draws - 1) - covariance) / total
@@ -86,8 +86,8 @@ def ess(series: Array) -> Array:
     return xp.where(total[..., 0] > 0, size / xp.maximum(time, 1 / np.log10(size)), np.nan)
 
 
-def _ever_more_lags(series: Array, means: Array) -> Iterator[Array]:
-    """The autocovariance at the first lags, and at last at all. Most chains need only a few."""
+def _growing_autocovariances(series: Array, means: Array) -> Iterator[Array]:
+    """The autocovariance up to ever higher lags, and last at all. Most chains need few lags."""
     *batch, chains, draws = series.shape
     if isinstance(series, np.ndarray) and draws > _DIRECT_LAGS[0]:
         # With zeros between the chains, one product of long vectors serves them all.

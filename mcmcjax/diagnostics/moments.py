@@ -20,10 +20,9 @@ class Sums(NamedTuple):
     """y is a quantity less its `shift`, in float64, so that no digits are lost far from zero."""
 
     shift: Array
-    powers: Array  # of y to y⁴ over everything
-    batches: tuple[
-        Array, ...
-    ]  # of y and y² over consecutive draws, with axes (power, chain, quantity)
+    powers: Array  # the sums of y to y⁴ over all chains and draws
+    # For each batch of consecutive draws, the sums of y and y² with axes (power, chain, quantity).
+    batches: tuple[Array, ...]
 
 
 def _directly(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -45,7 +44,7 @@ class Moments:
     def of_rows(cls, rows: np.ndarray, clipped: bool) -> Self:
         """The moments of flat rows (draw, chain, quantity), with their far tails pulled in or not.
 
-        Once they are clipped, as with ranks, no outlier can hide that chains differ.
+        Clipping does the work of ranks: it keeps an outlier from hiding that chains differ.
         """
         draws, chains, size = rows.shape
         picks = np.random.default_rng(0).integers((draws, chains), size=(256, 2))
@@ -171,7 +170,7 @@ def _convergence(sums: Sums, for_ess: Any, for_rhat: Any, superchains: Superchai
     m1, m2, m3, m4 = sums.powers / size
     variance = m2 - m1**2
     of_square = m4 - 4 * m1 * m3 + 6 * m1**2 * m2 - 3 * m1**4 - variance**2
-    # The square of a fair coin is constant.
+    # For a symmetric quantity with two values, (x − mean)² is constant and has no ESS.
     total = xp.stack([variance, xp.where(of_square > 1e-9 * variance**2, of_square, np.nan)])
 
     def between(parts: tuple[Array, Array], groups: Superchains | None) -> tuple[Array, Array]:

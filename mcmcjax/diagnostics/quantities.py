@@ -103,7 +103,7 @@ class Quantities:
 
     @cached_property
     def _frozen(self) -> Array:
-        """Whether no chain moved, or one stood still for longer than the others make credible."""
+        """Whether no chain moved, or one never did while the others moved too often for chance."""
         _, chains, draws = self.series.shape
         moves = self._xp.count_nonzero(self.series[..., 1:] != self.series[..., :-1], axis=-1)
         incredible = moves.mean(1) > 30 + 2 * math.log(chains)
@@ -160,8 +160,8 @@ def each_quantity(
     """A statistic of each entry of draws (chain, draw, *shape), with axes (..., *shape)."""
     array = as_draws(draws)
     chains, length, *shape = array.shape
-    # Many short chains tell more by their spread than by their autocorrelation.
     coupled = are_coupled(superchains)
+    # Short chains show too few lags, so their ESS comes from the spread of their means.
     short_chains = superchains is not None and not coupled and length < SHORT_CHAIN
     columns = array.reshape(chains, length, math.prod(shape))
     if not columns.size:

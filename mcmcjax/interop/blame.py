@@ -15,7 +15,7 @@ type Named = dict[str, Any]
 
 
 def blame(terms: Callable[[Named], Named], data: Callable[[Named], Named], params: Named) -> str:
-    """Sentences that each start with a space, or nothing if no variable is at fault."""
+    """Text to append to an error that names the variables at fault. Empty if there are none."""
     values, inputs = compiled(lambda params: (terms(params), data(params)), params)(params)
     faulty = {name: term for name, term in values.items() if not np.isfinite(term).all()}
     if faulty:
@@ -25,12 +25,12 @@ def blame(terms: Callable[[Named], Named], data: Callable[[Named], Named], param
         verdict = f" The log density of {listing(list(map(repr, steep)))} has no finite gradient."
     else:
         return ""
-    # NaN that a mask hides can spoil a gradient, but cannot make another variable impossible.
-    spreads = not faulty or any(np.isnan(term).any() for term in faulty.values())
+    # Masked NaN in the data can cause a NaN density or gradient, but not another variable's -inf.
+    suspects_all_data = not faulty or any(np.isnan(term).any() for term in faulty.values())
     spoiled = [
         f"{name!r}{_share(value)}"
         for name, value in inputs.items()
-        if (spreads or name in faulty) and not np.isfinite(value).all()
+        if (suspects_all_data or name in faulty) and not np.isfinite(value).all()
     ]
     return verdict + (f" There is NaN or infinity in the data {listing(spoiled)}." * bool(spoiled))
 

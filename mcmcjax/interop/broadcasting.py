@@ -10,7 +10,7 @@ def refuse_outer_product(
 ) -> None:
     """Refuse data that vary along one axis and are repeated along another of the same length.
 
-    `scored` is the shape after broadcasting. Axes in `declared`, counted from the end, are meant.
+    `scored` is the shape after broadcasting. Two axes in `declared` (plates) may be paired.
     """
     axes = range(-len(scored), 0)
     padded = (1,) * (len(scored) - len(observed)) + observed

@@ -46,7 +46,7 @@ class Span(NamedTuple):
 class _Value(NamedTuple):
     array: Any
     marks: Any = None  # None if no mark reaches it
-    moves: bool = False  # whether it depends on any parameter
+    varies: bool = False  # whether it depends on any parameter
 
 
 def spans(function: Callable[[Values], PyTree], params: Values, name: str) -> PyTree:
@@ -88,23 +88,27 @@ def _run(jaxpr: Jaxpr, inputs: list[_Value]) -> list[_Value]:
 
 def _equation(equation: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
     name, is_marked = equation.primitive.name, any(v.marks is not None for v in inputs)
-    if name in CALLS and any(value.moves for value in inputs):
+    if name in CALLS and any(value.varies for value in inputs):
         return _run(next(iter(jaxprs_in_params(equation.params))), inputs)
     if name == "scan" and is_marked:
         return _scan(equation, inputs)
     arrays = bind(equation, [value.array for value in inputs])
     marks = _marks(equation, inputs) if is_marked else [None] * len(arrays)
-    moves = any(value.moves for value in inputs)
+    varies = any(value.varies for value in inputs)
     return [
-        _Value(array, None if own is None else jnp.broadcast_to(own, array.shape), moves)
+        _Value(array, None if own is None else jnp.broadcast_to(own, array.shape), varies)
         for array, own in zip(arrays, marks, strict=True)
     ]
 
 
 def _marks(equation: JaxprEqn, inputs: list[_Value]) -> list[Any]:
     """The marks of each output, in a shape that broadcasts to it."""
-    name, settings, marks = equation.primitive.name, equation.params, list(map(_filled, inputs))
-    are_indices_fixed = not any(value.moves for value in inputs[1:])
+    name, settings, marks = (
+        equation.primitive.name,
+        equation.params,
+        list(map(_marks_of, inputs)),
+    )
+    are_indices_fixed = not any(value.varies for value in inputs[1:])
     if name in _ELEMENTWISE:
         return [_highest(marks)]
     if name in _REARRANGING:
@@ -124,11 +128,11 @@ def _marks(equation: JaxprEqn, inputs: list[_Value]) -> list[Any]:
         return [_gathered(equation, *inputs)]
     if name == "dynamic_slice" and are_indices_fixed:
         return bind(equation, [marks[0], *(value.array for value in inputs[1:])])
-    if name.startswith("scatter") and not inputs[1].moves:
+    if name.startswith("scatter") and not inputs[1].varies:
         numbers, mode = settings["dimension_numbers"], settings["mode"]
         return [lax.scatter_max(marks[0], inputs[1].array, marks[2], numbers, mode=mode)]
     if name == "cond":
-        branches = [map(_filled, _run(branch, inputs[1:])) for branch in settings["branches"]]
+        branches = [map(_marks_of, _run(branch, inputs[1:])) for branch in settings["branches"]]
         return [_highest([marks[0], *each]) for each in zip(*branches, strict=True)]
     return [_highest([own.max(initial=0) for own in marks])] * len(equation.outvars)
 
@@ -144,12 +148,12 @@ def _product(left: Array, right: Array, numbers: Any) -> Array:
 
 
 def _gathered(equation: JaxprEqn, operand: _Value, indices: _Value) -> Array:
-    numbers, marks = equation.params["dimension_numbers"], _filled(operand)
-    if indices.moves:
+    numbers, marks = equation.params["dimension_numbers"], _marks_of(operand)
+    if indices.varies:
         anywhere = marks.max(tuple(numbers.start_index_map), keepdims=True, initial=0)
         marks = jnp.broadcast_to(anywhere, marks.shape)
     picked = lax.gather(marks, indices.array, numbers, equation.params["slice_sizes"], mode="clip")
-    choosing = jnp.expand_dims(_filled(indices).max(-1, initial=0), numbers.offset_dims)
+    choosing = jnp.expand_dims(_marks_of(indices).max(-1, initial=0), numbers.offset_dims)
     return jnp.maximum(picked, choosing)
 
 
@@ -157,14 +161,16 @@ def _scan(equation: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
     body, settings = equation.params["jaxpr"], equation.params
     fixed, carried = scan_counts(equation)
     whole = fixed + carried
-    moves, moves_out = _moving_in_loop(body, [value.moves for value in inputs], fixed, carried)
+    varies, outputs_vary = _varying_in_loop(
+        body, [value.varies for value in inputs], fixed, carried
+    )
 
     def typed(values: list[_Value], atoms: list[Any]) -> list[Any]:
         pairs = zip(values, forms(atoms), strict=True)
-        return [(jnp.asarray(value.array, form.dtype), _filled(value)) for value, form in pairs]
+        return [(jnp.asarray(value.array, form.dtype), _marks_of(value)) for value, form in pairs]
 
     def step(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
-        pairs = zip([*carry, *row], moves[fixed:], strict=True)
+        pairs = zip([*carry, *row], varies[fixed:], strict=True)
         own = [_Value(array, marks if flag else None, flag) for (array, marks), flag in pairs]
         outputs = typed(_run(body, inputs[:fixed] + own), body.outvars)
         return outputs[:carried], outputs[carried:]
@@ -173,26 +179,26 @@ def _scan(equation: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
     carry, rows = lax.scan(
         step, given[fixed:whole], given[whole:], settings["length"], settings["reverse"]
     )
-    pairs = zip(carry + rows, moves_out, strict=True)
+    pairs = zip(carry + rows, outputs_vary, strict=True)
     return [_Value(array, marks if flag else None, flag) for (array, marks), flag in pairs]
 
 
-def _moving_in_loop(
-    body: Jaxpr, moves: list[bool], fixed: int, carried: int
+def _varying_in_loop(
+    body: Jaxpr, varies: list[bool], fixed: int, carried: int
 ) -> tuple[list[bool], list[bool]]:
     """Which of a loop's inputs and outputs depend on the parameters in some pass."""
-    moving = {variable for variable, flag in zip(body.invars, moves, strict=True) if flag}
+    varying = {variable for variable, flag in zip(body.invars, varies, strict=True) if flag}
     for equation in body.eqns:
-        if not moving.isdisjoint(variables(equation.invars)):
-            moving.update(equation.outvars)
-    outputs = [not moving.isdisjoint(variables([atom])) for atom in body.outvars]
-    again = list(moves)
+        if not varying.isdisjoint(variables(equation.invars)):
+            varying.update(equation.outvars)
+    outputs = [not varying.isdisjoint(variables([atom])) for atom in body.outvars]
+    again = list(varies)
     for index in range(carried):
-        again[fixed + index] = outputs[index] = outputs[index] or moves[fixed + index]
-    return (moves, outputs) if again == moves else _moving_in_loop(body, again, fixed, carried)
+        again[fixed + index] = outputs[index] = outputs[index] or varies[fixed + index]
+    return (varies, outputs) if again == varies else _varying_in_loop(body, again, fixed, carried)
 
 
-def _filled(value: _Value) -> Array:
+def _marks_of(value: _Value) -> Array:
     return jnp.zeros(np.shape(value.array), np.int32) if value.marks is None else value.marks
 
 

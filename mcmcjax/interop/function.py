@@ -62,7 +62,7 @@ class PythonDensity(PythonCode):
         params = jax.tree.map(as_array, params, is_leaf=is_number_list)
         layout, kinds = Layout.of(params), tuple(map(_wide_dtype, jax.tree.leaves(params)))
         leaves, structure = jax.tree.flatten(data, lambda node: isinstance(node, Labelled))
-        # A data frame or a column reaches the function as what it was.
+        # A data frame or a column reaches the function as the object that the user passed.
         leaves = [_table_or_array(leaf) for leaf in leaves]
         arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
         others = tuple(_ARRAY if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
@@ -97,17 +97,17 @@ class PythonDensity(PythonCode):
             parts = 1 if self.pool is None else min(max(count_cores(), 2), parts)
         self.points += len(points)
         if self.pool is None:
-            return calls.together(points) if self.vectorized else calls.in_turn(points)
-        each = calls.together if self.vectorized else calls.in_turn
+            return calls.as_batch(points) if self.vectorized else calls.one_by_one(points)
+        each = calls.as_batch if self.vectorized else calls.one_by_one
         return np.concatenate(list(self.pool.map(each, np.array_split(points, parts))))
 
 
-_ARRAY = ...  # stands among the data for an array that the program passes
+_ARRAY = ...  # marks a leaf of the data that arrives as an argument of the callback
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Callback:
-    """The host's side. Every argument has the same count of batch axes, each maybe of length 1."""
+    """What `pure_callback` calls. All arguments have the same batch axes, some of length 1."""
 
     function: PythonDensity
     layout: Layout
@@ -123,7 +123,7 @@ class _Callback:
         batch = np.broadcast_shapes(datasets, x.shape[:-1])
         points = np.broadcast_to(x, (*batch, x.shape[-1]))
         results = np.full((*batch, 1 + self.with_gradient * x.shape[-1]), np.nan, x.dtype)
-        # What is not finite is padding or has overflowed, and the function never sees it.
+        # A point that is not finite is padding or has overflowed, so the function never sees it.
         is_finite = np.isfinite(points).all(-1)
         labels = np.arange(math.prod(datasets)).reshape(datasets)
 
@@ -134,7 +134,7 @@ class _Callback:
                     calls = self._calls(own, probes)
                     results[chosen] = self.function.evaluate(calls, points[chosen].astype(float))
 
-        self.function.carry_out(job)
+        self.function.run_job(job)
         return results
 
     def _calls(self, arrays: Any, probes: bool) -> Calls:

@@ -40,9 +40,9 @@ class ImportedTarget(GenerativeTarget):
 
     log_density: Joint
     start: PyTree = None
-    axes_json: str = "{}"  # text, so that it is no leaf
+    axes_json: str = "{}"  # as JSON, so that the labels are static and not leaves of the pytree
     time_json: str = "{}"
-    flaw: str = ""  # why it can only predict
+    why_not_sampled: str = ""  # if not empty, the target serves only for predictions
 
     def __call__(self, position: PyTree) -> Array:
         params, log_jacobian = self.transform(position)
@@ -108,7 +108,7 @@ class ImportedTarget(GenerativeTarget):
             raise ValueError(
                 "The model has no observed variable to draw. Pass a function f(key, params)."
             )
-        # With new inputs, a model that leaves out some data is asking for just those.
+        # If the new model has some `obs` of None, only those are drawn, and other data are kept.
         keeps_data = is_new and bool(variables.given_none)
         return joint.simulate(rng, given, shape, self._names() if whole else wanted, keeps_data)
 
@@ -124,7 +124,7 @@ class ImportedTarget(GenerativeTarget):
             return joint.simulate(rng, {}, (1, count), self._names(), keeps_data=False)
 
     def marginal(self) -> Target:
-        if self.flaw:
+        if self.why_not_sampled:
             return self
         with working_precision(self.log_density.dtype):
             joint, start = summed_out(self.log_density, self.start, self.constraints)
@@ -152,8 +152,8 @@ class ImportedTarget(GenerativeTarget):
 
     def _check_data(self) -> None:
         """A model without its data is fine for predictions, so only its use for sampling warns."""
-        if self.flaw:
-            raise ValueError(self.flaw)
+        if self.why_not_sampled:
+            raise ValueError(self.why_not_sampled)
         if given_none := self.log_density.variables.given_none:
             warnings.warn(
                 f"obs is None for {listing(list(map(repr, given_none)))}, so it is sampled as a "

@@ -68,7 +68,7 @@ def _continued_fraction(first: Array, term: Callable[[Array], tuple[Array, Array
     """1 / (first + a₁ / (b₁ + a₂ / (b₂ + …))) by Steed's method, or NaN if it does not converge."""
     epsilon = jnp.finfo(first.dtype).eps
 
-    def is_open(state: tuple[Array, ...]) -> Array:
+    def is_unconverged(state: tuple[Array, ...]) -> Array:
         *_, total, bound = state
         return bound > epsilon * jnp.abs(total)
 
@@ -82,5 +82,7 @@ def _continued_fraction(first: Array, term: Callable[[Array], tuple[Array, Array
 
     inverse = 1 / first
     start: tuple[Any, ...] = jnp.ones((), first.dtype), inverse, inverse, inverse, abs(inverse)
-    state = jax.lax.while_loop(lambda s: is_open(s).any() & (s[0] < _MOST_TERMS), step, start)
-    return jnp.where(is_open(state), jnp.nan, state[3])
+    state = jax.lax.while_loop(
+        lambda s: is_unconverged(s).any() & (s[0] < _MOST_TERMS), step, start
+    )
+    return jnp.where(is_unconverged(state), jnp.nan, state[3])

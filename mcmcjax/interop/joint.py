@@ -1,4 +1,4 @@
-"""What an importer tells of a model: its variables, its density, and how to simulate it."""
+"""What each importer provides for a model: its variables, its density, and how to simulate it."""
 
 import dataclasses
 import functools
@@ -74,7 +74,7 @@ class Joint(Module):
         return terms, {name: terms[name] for name, _ in self.variables.observed}
 
     def data(self, params: Values) -> Values:
-        """The observed values and the other data that have a name, under a trace."""
+        """The observed values and the other named data, in a form that JAX can trace."""
         raise NotImplementedError
 
     def named_data(self, params: Values) -> Data:
@@ -101,7 +101,7 @@ class Joint(Module):
         names: list[str],
         keeps_data: bool,
     ) -> Values:
-        """Some variables, when all are drawn from their parents but the latent ones given.
+        """The variables in `names` from a forward run, with the latent ones in `given` fixed.
 
         `given` and the result have the leading axes `shape`. With `keeps_data`, the observed
         variables are given too, as they are in a model that sets some `obs` to None.

@@ -13,7 +13,7 @@ from jax import lax
 
 from mcmcjax.core.arrays import Array
 
-# A sum over impossible values alone would have no gradient.
+# This stands for -inf, since a logsumexp of only -inf has a NaN gradient.
 _IMPOSSIBLE = -1e30
 
 
@@ -53,7 +53,7 @@ def path(table: Array, uniforms: Array, axis: int) -> Array:
 
 
 def _steps(table: Array, axis: int) -> Array:
-    """With axes (step, value before, value, ...)."""
+    """The log weights of the transitions, with axes (step, previous value, value, ...)."""
     count, table = math.isqrt(len(table)), jnp.moveaxis(table, axis + 1, 0)
     pairs = table.reshape(len(table), count, count, *table.shape[2:])
     return _alternated(jnp.maximum(pairs, _IMPOSSIBLE))

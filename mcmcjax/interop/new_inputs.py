@@ -34,9 +34,9 @@ def reusable(
     imputed = {name for stem in stems for name in (stem, stem + _MISSING)}
     draws = {name: value for name, value in draws.items() if name not in imputed}
     needed = [name for name in draws if fitted is None or name in dict(fitted.latent)]
-    if strangers := [name for name in needed if name not in shapes and name not in deterministic]:
+    if unknown := [name for name in needed if name not in shapes and name not in deterministic]:
         raise ValueError(
-            f"The target is another model: it has no {listing(list(map(repr, strangers)))}. "
+            f"The target is another model: it has no {listing(list(map(repr, unknown)))}. "
             f"Its latent variables are {listing(list(shapes), most=20)}."
         )
 

@@ -15,7 +15,7 @@ from mcmcjax.core.arrays import is_traced
 
 
 class IndexableArray(np.ndarray):
-    """A NumPy array that hands over to JAX where NumPy would fail on a latent value."""
+    """A NumPy array that can be indexed by a latent value, for which it falls back on JAX."""
 
     @property
     def at(self) -> Any:
@@ -26,7 +26,7 @@ class IndexableArray(np.ndarray):
         return array[()] if array.ndim == 0 else array.view(IndexableArray)
 
 
-def _handing_over(name: str) -> Callable[..., Any]:
+def _with_jax_fallback(name: str) -> Callable[..., Any]:
     def method(array: IndexableArray, *args: Any, **kwargs: Any) -> Any:
         if is_traced(args, kwargs):
             return getattr(jnp.asarray(array), name)(*args, **kwargs)
@@ -36,7 +36,7 @@ def _handing_over(name: str) -> Callable[..., Any]:
 
 
 for _name in ("__getitem__", "choose", "clip", "dot", "searchsorted", "take"):
-    setattr(IndexableArray, _name, _handing_over(_name))
+    setattr(IndexableArray, _name, _with_jax_fallback(_name))
 
 
 @jax.tree_util.register_static

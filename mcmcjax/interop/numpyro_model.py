@@ -27,7 +27,7 @@ from mcmcjax.interop.numpyro_arguments import Arguments, arrays_among
 from mcmcjax.interop.numpyro_errors import naming
 from mcmcjax.interop.numpyro_observations import mask_of
 from mcmcjax.interop.numpyro_simulation import simulated
-from mcmcjax.interop.numpyro_sites import STEP, Site, is_datum, is_latent, survey
+from mcmcjax.interop.numpyro_sites import SCAN_STEP, Site, find_sites, holds_data, is_latent
 from mcmcjax.interop.start import with_possible_start
 from mcmcjax.tracing.advice import explaining
 
@@ -123,7 +123,7 @@ class NumPyroJoint(Joint):
         return {site["name"]: _log_prob(site) for site in _observed(self._trace(values))}
 
     def prior_draw(self, key: Array, median_of: int) -> Values:
-        """Parameters, each the median of some draws given those before it."""
+        """Parameters from the prior, each the median of `median_of` draws given its parents."""
         model = handlers.seed(functools.partial(_call, self.model, self.arguments), key)
         model = handlers.substitute(model, substitute_fn=functools.partial(_draw, median_of))
         sites = filter(is_latent, handlers.trace(model).get_trace().values())
@@ -165,7 +165,7 @@ def _first_that_traces(
 
 
 def _imported(model: Callable[..., Any], arguments: Arguments) -> ImportedTarget:
-    sites = survey(functools.partial(_call, model, arguments))
+    sites = find_sites(functools.partial(_call, model, arguments))
     if not sites.latent:
         raise ValueError("The model has no latent site: every numpyro.sample in it is observed.")
     transformed = {name: site.shape for name, site in sites.latent.items() if not site.constraint}
@@ -182,13 +182,13 @@ def _imported(model: Callable[..., Any], arguments: Arguments) -> ImportedTarget
         {name: site.constraint or constraints.real for name, site in parameters.items()},
         start={name: site.start for name, site in parameters.items()},
         axes_json=json.dumps({"dims": sites.dims, "coords": {}}),
-        flaw=sites.flaw,
+        why_not_sampled=sites.why_not_sampled,
     )
-    return target if sites.flaw else with_possible_start(target, _prior_draws(joint))
+    return target if sites.why_not_sampled else with_possible_start(target, _prior_draws(joint))
 
 
 def _prior_draws(joint: NumPyroJoint) -> Iterator[Values]:
-    """Medians come first, since one stray entry among many can rule out every single draw."""
+    """Candidate starts. Medians come first: a plain draw of many entries often has a bad one."""
     for median_of, seeds in (_MEDIAN_OF, range(_MEDIANS)), (1, itertools.count()):
         draw = compiled(lambda seed, n=median_of: joint.prior_draw(jax.random.key(seed), n), 0)
         yield from map(draw, seeds)
@@ -208,7 +208,7 @@ def _value(given: Values, site: Site) -> Array | None:
     if unconstrained_name(name) not in given:
         raise ValueError(f"The latent site {name!r} has no value among {list(given)}.")
     u = jnp.asarray(given[unconstrained_name(name)])
-    step = site["infer"].get(STEP)
+    step = site["infer"].get(SCAN_STEP)
     return jnp.asarray(biject_to(site["fn"].support)(u if step is None else u[step]))
 
 
@@ -242,11 +242,11 @@ def _as_arrays(site: Site) -> Any:
 
 
 def _observed(trace: dict[str, Site]) -> Iterator[Site]:
-    return filter(is_datum, trace.values())
+    return filter(holds_data, trace.values())
 
 
 def _plus(term: Array, other: Array) -> Array:
-    """Entry by entry if it can be, which keeps it plain what each entry depends on."""
+    """The sum, entry by entry if the shapes agree, so that discrete sites can be summed out."""
     return term + other if jnp.shape(term) == jnp.shape(other) else term.sum() + other.sum()
 
 

@@ -13,7 +13,7 @@ from mcmcjax.api.generative import Values
 from mcmcjax.core.arrays import Array
 from mcmcjax.core.data import as_array
 from mcmcjax.interop.numpyro_observations import batch_shape
-from mcmcjax.interop.numpyro_sites import STEP, Site, is_datum, is_latent
+from mcmcjax.interop.numpyro_sites import SCAN_STEP, Site, holds_data, is_latent
 
 
 def simulated(
@@ -26,13 +26,13 @@ def simulated(
     """The trace with the latent values given. A series shorter than in `shapes` is continued."""
 
     def value(site: Site) -> Array | None:
-        if not (is_latent(site) or (is_datum(site) and not keeps_data)):
+        if not (is_latent(site) or (holds_data(site) and not keeps_data)):
             return None
         if (name := site["name"]) not in given:
             return _draw(words, site)
         if (series := given[name]).shape == shapes[name]:
             return series
-        step = site["infer"][STEP]
+        step = site["infer"][SCAN_STEP]
         known = series.at[step].get(mode="clip")
         return jnp.where(step < len(series), known, _draw(words, site))
 
@@ -47,7 +47,7 @@ def _draw(words: Array, site: Site) -> Array:
     def sample(generator: str) -> Array:
         key = jax.random.wrap_key_data(jnp.asarray(words), impl=generator)
         key = jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode())))
-        step = site["infer"].get(STEP)
+        step = site["infer"].get(SCAN_STEP)
         return distribution.sample(key if step is None else jax.random.fold_in(key, step), shape)
 
     # Philox compiles and runs faster on a CPU, but JAX's Poisson sampler takes only Threefry.
@@ -56,8 +56,8 @@ def _draw(words: Array, site: Site) -> Array:
             drawn = jnp.asarray(sample(generator))
         except NotImplementedError:
             continue
-        if site["is_observed"] and site["infer"].get(STEP) is not None:
-            # The loop may carry the value on, in the type of the data.
+        if site["is_observed"] and site["infer"].get(SCAN_STEP) is not None:
+            # The value may enter the loop's carry, whose dtype was set by the data.
             return drawn.astype(jnp.result_type(drawn, as_array(site["value"])))
         return drawn
     raise ValueError(

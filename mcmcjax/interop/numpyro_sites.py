@@ -26,7 +26,7 @@ from mcmcjax.interop.numpyro_observations import check_observed, was_given_none
 
 type Site = dict[str, Any]
 
-STEP = "_scan_current_index"  # the key in a site's `infer`, inside `scan`
+SCAN_STEP = "_scan_current_index"  # the key in a site's `infer`, inside `scan`
 _SIDES = {"lower_bound": -np.inf, "upper_bound": np.inf}
 _BETWEEN_BOUNDS = (supports.interval, supports.greater_than, supports.less_than)
 _EQUIVALENTS = {
@@ -55,7 +55,7 @@ class Sites:
     deterministic: tuple[str, ...]
     dims: dict[str, list[str]]
     variables: Variables
-    flaw: str  # why the model can only predict
+    why_not_sampled: str  # if not empty, the model serves only for predictions
 
 
 def is_latent(site: Site) -> bool:
@@ -66,12 +66,12 @@ def is_observed(site: Site) -> bool:
     return site["type"] == "sample" and site["is_observed"]
 
 
-def is_datum(site: Site) -> bool:
-    """Whether a site is observed, and is no `numpyro.factor`."""
+def holds_data(site: Site) -> bool:
+    """Whether a site is observed, and is not a `numpyro.factor`."""
     return is_observed(site) and not site["infer"].get("is_auxiliary")
 
 
-def survey(run: Callable[[], Any]) -> Sites:
+def find_sites(run: Callable[[], Any]) -> Sites:
     """The sites of the model that `run` calls."""
     trace: dict[str, Any] = {}
     bounds: dict[tuple[str, str], Any] = {}
@@ -81,7 +81,7 @@ def survey(run: Callable[[], Any]) -> Sites:
         def substitute(site: Site) -> Array | None:
             if is_latent(site) and was_given_none():
                 given_none.add(site["name"])
-            return _any_value(stand_in, site, site["name"] in given_none)
+            return _placeholder(stand_in, site, site["name"] in given_none)
 
         model = _NoDrawsInLoops(handlers.substitute(run, substitute_fn=substitute))
         with quoting_the_statement():
@@ -94,15 +94,15 @@ def survey(run: Callable[[], Any]) -> Sites:
         return {key: bound for key, bound in bounds.items() if is_traced(bound)}
 
     jaxpr, outputs = jax.make_jaxpr(traced_bounds, return_shape=True)(0.0)
-    # A bound that only the data decide is worked out now. One that a latent value moves is unknown.
-    moves = dict(zip(sorted(outputs), _depend_on_last_input(jaxpr.jaxpr), strict=True))
-    fixed = [key for key in moves if not moves[key]]
+    # A bound that depends only on data is computed now. One that depends on a latent becomes None.
+    is_random = dict(zip(sorted(outputs), _depend_on_last_input(jaxpr.jaxpr), strict=True))
+    fixed = [key for key in is_random if not is_random[key]]
 
     def fixed_bounds() -> dict[tuple[str, str], Array]:
         values = jax.extend.core.jaxpr_as_fun(jaxpr)(0.0)
-        return {key: value for key, value in zip(moves, values, strict=True) if key in fixed}
+        return {key: value for key, value in zip(is_random, values, strict=True) if key in fixed}
 
-    bounds |= dict.fromkeys(moves) | (compiled(fixed_bounds)() if fixed else {})
+    bounds |= dict.fromkeys(is_random) | (compiled(fixed_bounds)() if fixed else {})
     return Sites(
         latent={
             name: _latent(site, *(bounds[name, side] for side in _SIDES))
@@ -112,7 +112,10 @@ def survey(run: Callable[[], Any]) -> Sites:
         deterministic=tuple(n for n, site in trace.items() if site["type"] == "deterministic"),
         dims=_dims(trace),
         variables=_variables(trace, given_none),
-        flaw=next((_fixed_total(name) for name, site in trace.items() if _has_total(site)), ""),
+        why_not_sampled=next(
+            (_count_vector_message(name) for name, site in trace.items() if _is_count_vector(site)),
+            "",
+        ),
     )
 
 
@@ -121,24 +124,26 @@ def _variables(trace: dict[str, Site], given_none: set[str]) -> Variables:
     return Variables(
         latent=tuple((name, jnp.shape(site["value"])) for name, site in latent.items()),
         observed=tuple(
-            (name, as_array(site["value"]).shape) for name, site in trace.items() if is_datum(site)
+            (name, as_array(site["value"]).shape)
+            for name, site in trace.items()
+            if holds_data(site)
         ),
         discrete=tuple(name for name, site in latent.items() if site["fn"].support.is_discrete),
         enumerated=tuple(name for name, site in latent.items() if site["infer"].get("enumerate")),
-        series=tuple(name for name, site in latent.items() if STEP in site["infer"]),
+        series=tuple(name for name, site in latent.items() if SCAN_STEP in site["infer"]),
         given_none=tuple(name for name in latent if name in given_none),
         imputed=tuple(name for name in trace if f"{name}_unobserved" in latent),
         unsimulated=tuple(
             f"the factor {name!r}"
             for name, site in trace.items()
-            if is_observed(site) and not is_datum(site)
+            if is_observed(site) and not holds_data(site)
         ),
         has_float64=jax.enable_x64.value,
     )
 
 
 class _NoDrawsInLoops(Messenger):
-    """A plate inside `scan` is hidden from handlers, and shows only by asking for a key."""
+    """Refuses subsampling in `scan`, where handlers see only the plate's request for a key."""
 
     depth = 0
 
@@ -154,7 +159,7 @@ class _NoDrawsInLoops(Messenger):
         self.depth -= msg["type"] == "control_flow"
 
 
-def _any_value(stand_in: Array, site: Site, is_response: bool) -> Array | None:
+def _placeholder(stand_in: Array, site: Site, is_response: bool) -> Array | None:
     """A value of the right shape for a latent site. What cannot be sampled is refused."""
     name = site["name"]
     if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
@@ -169,19 +174,19 @@ def _any_value(stand_in: Array, site: Site, is_response: bool) -> Array | None:
         distribution = distribution.base_dist
     if isinstance(distribution, distributions.Delta):
         raise ValueError(f"The site {name!r} is a Delta. Record it with numpyro.deterministic.")
-    if _has_total(site) and not is_response:
-        raise ValueError(_fixed_total(name))
+    if _is_count_vector(site) and not is_response:
+        raise ValueError(_count_vector_message(name))
     if support is supports.complex:
         raise ValueError(f"The latent site {name!r} is complex. Sample its two parts as reals.")
     value = jnp.broadcast_to(stand_in, site["fn"].shape(site["kwargs"]["sample_shape"]))
     return value.astype(int if support.is_discrete else float)
 
 
-def _has_total(site: Site) -> bool:
+def _is_count_vector(site: Site) -> bool:
     return is_latent(site) and _support(site).is_discrete and _support(site).event_dim > 0
 
 
-def _fixed_total(name: str) -> str:
+def _count_vector_message(name: str) -> str:
     return (
         f"The latent site {name!r} is a vector of counts with a fixed total, which moves of "
         "one entry cannot change. Write it as a sequence of binomials, or sum it out."

@@ -1,7 +1,8 @@
 """PyMC's checks of a distribution's parameters, made entry by entry.
 
 As PyMC writes them, one invalid entry makes every entry of a term impossible. The total is the same
-either way, but each entry would depend on all of a discrete variable, and no sum could part it.
+either way, but each entry would depend on all of a discrete variable, which could then not be
+summed out.
 """
 
 from collections.abc import Iterator
@@ -31,7 +32,7 @@ def check_entry_by_entry(graph: Any) -> None:
 
 
 def _parts(condition: Any) -> Iterator[Any]:
-    """The arrays that must be true throughout."""
+    """The boolean arrays that a condition requires to be true in every entry."""
     op = condition.owner and condition.owner.op
     if isinstance(op, MakeVector | ScalarFromTensor) or (
         isinstance(op, All) and not condition.ndim

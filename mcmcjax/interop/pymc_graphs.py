@@ -80,7 +80,7 @@ class JaxFunction:
         shapes = tuple(argument.shape for argument in arguments)
         key = names, summed, shapes, jax.enable_x64.value
         with warnings.catch_warnings():
-            # Assertions cannot run under `jit`, and float32, when chosen, is meant.
+            # PyTensor warns that it skips assertions and JAX that it uses float32. Both are meant.
             warnings.filterwarnings("ignore", "Skipping .* Op|Explicitly requested dtype")
             if key not in self._functions:
                 self._functions[key] = translated(self._graph(names, summed, shapes))

@@ -141,7 +141,7 @@ def import_model(model: Any) -> ImportedTarget:
     if not model.free_RVs:
         raise ValueError("The model has no latent variable: every distribution in it is observed.")
     (axes, times), check_bounds = axes_of(model), model.check_bounds
-    model, flaw = _with_fitting_data(model)
+    model, why_not_sampled = _with_resized_data(model)
     # JAX needs to know every shape, and the copy is safe from later calls of `pm.set_data`.
     model = _copied(model, freeze_dims_and_data)
     ignored = unsimulated(model)
@@ -156,7 +156,7 @@ def import_model(model: Any) -> ImportedTarget:
     with jax.enable_x64(True):
         jax.eval_shape(functions.terms.total, start)  # fails now if JAX cannot run the model
         shapes = _shapes(model, functions, start)
-        check_dims(axes, {} if flaw else shapes)
+        check_dims(axes, {} if why_not_sampled else shapes)
         joint = PyMCJoint(
             tuple((name, shapes[name]) for name in transformed),
             tuple(variable.name for variable in model.deterministics),
@@ -164,15 +164,19 @@ def import_model(model: Any) -> ImportedTarget:
             functions,
         )
         target = ImportedTarget(
-            joint, None, chosen, start, json.dumps(axes), json.dumps(times), flaw
+            joint, None, chosen, start, json.dumps(axes), json.dumps(times), why_not_sampled
         )
-        return target if flaw else with_possible_start(target, _prior_draws(model, functions))
+        return (
+            target
+            if why_not_sampled
+            else with_possible_start(target, _prior_draws(model, functions))
+        )
 
 
-def _with_fitting_data(model: Any) -> tuple[Any, str]:
+def _with_resized_data(model: Any) -> tuple[Any, str]:
     """After `pm.set_data` of the inputs alone, a copy that can predict, and why it cannot fit.
 
-    Its observed values stand in for ones of the right shape, and are never scored.
+    Its old observations are resized to the new shape. They are placeholders, and never scored.
     """
     if not (stale := stale_data(model)):
         return model, ""
@@ -275,7 +279,7 @@ def _without_transforms(model: Any, variables: list[Any]) -> Any:
 
 
 def _copied(model: Any, make_copy: Any) -> Any:
-    """PyMC refuses to copy a model that has initial values, so they are carried over apart."""
+    """PyMC refuses to copy a model that has initial values, so they are set again afterwards."""
     initial = dict(model.rvs_to_initial_values)
     model.rvs_to_initial_values.update(dict.fromkeys(initial))
     try:

@@ -58,7 +58,7 @@ def _backend() -> Any:
         jax.config.update("jax_enable_x64", before)
     original = backend.jax_funcify.dispatch(AbstractFunctionGraph)
 
-    # The body of a scan is translated through this table, so no argument could reach it.
+    # PyTensor translates a scan's body through this registry, so our rules must be registered.
     @backend.jax_funcify.register(AbstractFunctionGraph)
     def translate(graph: Any, node: Any = None, **options: Any) -> Any:
         nonlocal was_switched

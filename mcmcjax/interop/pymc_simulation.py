@@ -86,7 +86,7 @@ def _value(variable: Any) -> np.ndarray | None:
 
 
 def stale_data(model: Any) -> dict[str, tuple[np.ndarray, tuple[int, ...]]]:
-    """The observed values whose variable has taken another shape from `pm.set_data`, with that."""
+    """The data and the new shape of each observed variable that `pm.set_data` has resized."""
     stale = {}
     for rv in model.observed_RVs if model.data_vars else ():
         if None not in rv.type.shape or (data := _value(model.rvs_to_values[rv])) is None:

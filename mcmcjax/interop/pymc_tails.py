@@ -134,7 +134,7 @@ def _other_tail(variable: Any) -> Any:
 
 
 def _log_abs(variable: Any) -> Any:
-    """Factor by factor, since the product may underflow."""
+    """log |variable|, taken factor by factor, since a product may underflow."""
     operation, inputs = _operation(variable), variable.owner.inputs if variable.owner else []
     if operation is ps.Exp:
         return inputs[0]

@@ -21,8 +21,8 @@ def with_finite_slopes(
 ) -> Callable[..., Array]:
     """An elementwise function that is differentiated in forward mode.
 
-    A costly one gets all its slopes in one pass, so it must have none that is infinite beside a
-    finite one that matters.
+    With `is_costly`, all partial derivatives come from one pass. An infinite one then spoils the
+    others at that entry, so they count as zero too.
     """
     slopes = _slopes_together if is_costly else _slopes_apart
 

@@ -15,7 +15,7 @@ _MOST_CANDIDATES = 500
 
 
 def with_possible_start(target: ImportedTarget, candidates: Iterable[Values]) -> ImportedTarget:
-    """The target with the first possible start among its own and some lazy draws from the prior.
+    """The target with the first start of finite density: its own, or else one of `candidates`.
 
     If there is none it stays as it is, so that the user's `init` can still be tried.
     """

@@ -26,10 +26,11 @@ from mcmcjax.interop.evaluation import compiled
 from mcmcjax.interop.joint import Joint, unconstrained_name
 
 _MOST_RUNS = 4096  # of the model, in one evaluation of the density
-# Gibbs runs the model for each entry. Past this many runs an entry, it is the cheaper by far.
+# Gibbs runs the model for each entry, so it is far cheaper than a sum of more runs an entry.
 _MOST_RUNS_PER_ENTRY = 32
 
-type Cells = dict[str, np.ndarray | None]  # flat indices, or None if a term is laid out as they are
+# For each term, the flat index of each entry's cell, or None if entry i has cell i.
+type Cells = dict[str, np.ndarray | None]
 
 
 def summed_out(joint: Joint, start: Values, constraints: Values) -> tuple[Joint, Values]:
@@ -39,7 +40,7 @@ def summed_out(joint: Joint, start: Values, constraints: Values) -> tuple[Joint,
     finite = [
         n for n, c in constraints.items() if isinstance(c, Integer) and c.count and n in start
     ]
-    # Children come first, since a label for each row hides behind the label of its group.
+    # Children come first: once a group's label is summed out, its rows' labels are coupled.
     finite = [name for name, _ in reversed(joint.variables.latent) if name in finite]
     runs = 1
     for name in sorted(finite, key=lambda name: -start[name].size):
@@ -126,7 +127,7 @@ class Summed(Joint):
         return self._summed(terms), {k: given_the_others(k, score) for k, score in scores.items()}
 
     def log_likelihood(self, values: Values) -> Values:
-        """The variable is summed out here too, or a row's own label would give it away."""
+        """Sums the variable out too, since a row is too easy to predict given its own label."""
         free = self.inner.unconstrained(values) if self.transformed else {}
         params = {
             unconstrained_name(name) if name in free else name: (values | free)[name]
@@ -191,7 +192,7 @@ class Summed(Joint):
         else:
             total = markov.log_total(table, self.time_axis)
         others = {name: term[0] for name, term in terms.items() if name not in self.cells}
-        # A flat prior leaves the variable's own term among the others, and it must stay there.
+        # Under a flat prior the variable's own term is among the others, and must not be replaced.
         return others | {f"{self.name} (summed)" if self.name in others else self.name: total}
 
     def _noise(self, params: Values) -> Noise:
@@ -204,7 +205,7 @@ class Summed(Joint):
 
 
 def _has_gradient(joint: Joint, start: Values) -> bool:
-    """An impossible value may give NaN, which Gibbs never meets but a sum does."""
+    """Whether the gradient is finite. A sum evaluates impossible values, which may give NaN."""
     reals = {name: value for name, value in start.items() if is_continuous(value)}
     evaluate = jax.value_and_grad(lambda reals: joint(start | reals))
     return all(

@@ -27,12 +27,12 @@ def overview(fit: Fit, names: Sequence[str] | str | None = None, path: Path | No
     summary = _chosen(fit, names)
     columns = fit._columns(summary.names)
     axes = new_grid(len(summary.names), 3, height=1.7)
-    for index, (density, course, means) in enumerate(axes):
+    for index, (density, trace, means) in enumerate(axes):
         draws = np.asarray(columns[..., index], float)
         _density(density, draws, summary.names[index])
-        _course(course, draws)
+        _trace(trace, draws)
         _means(means, draws, summary["rhat"][index], summary["ess_bulk"][index])
-        _thin_out_ticks(density, course, means)
+        _thin_out_ticks(density, trace, means)
     axes[0, 1].set_title("5, 25, 50, 75, 95% of chains,\nand the first", fontsize="medium")
     axes[0, 2].set_title("chain means,\nand where 95% should be", fontsize="medium")
     axes[-1, 1].set_xlabel("draw")
@@ -91,7 +91,7 @@ def _wrapped(name: str) -> str:
 
 
 def _thin_out_ticks(*axes: Any) -> None:
-    """Few and short numbers fit side by side, whatever the scale."""
+    """Use few ticks with short labels, so that they do not overlap at any scale."""
     for ax in axes:
         ax.locator_params(axis="x", nbins=4)
         ax.ticklabel_format(scilimits=(-3, 4))
@@ -109,7 +109,7 @@ def _density(ax: Any, draws: np.ndarray, name: str) -> None:
     ax.set_yticks([])
 
 
-def _course(ax: Any, draws: np.ndarray) -> None:
+def _trace(ax: Any, draws: np.ndarray) -> None:
     shown = np.arange(0, draws.shape[1], -(-draws.shape[1] // _MOST_POINTS))
     # With few chains, neighbouring draws are pooled too, so that the bands are steady.
     pieces = np.array_split(np.arange(draws.shape[1]), min(len(shown), max(draws.size // 400, 2)))

@@ -25,7 +25,7 @@ GROUPS = ("posterior", "sample_stats")
 METADATA = "zarr.json"
 # Stores are read with these sizes of chunk, so they are part of the format.
 _VALUES_PER_CHUNK, _MOST_DRAWS_PER_CHUNK, _LABELS_PER_CHUNK = 1 << 17, 1024, 1 << 16
-_TAKEN = re.compile(r"|chain|draw|zarr\.json|.*_dim_\d+|con|prn|aux|nul|com\d|lpt\d")
+_RESERVED_NAMES = re.compile(r"|chain|draw|zarr\.json|.*_dim_\d+|con|prn|aux|nul|com\d|lpt\d")
 
 
 class _Array(NamedTuple):
@@ -54,7 +54,7 @@ class _Array(NamedTuple):
 
 
 def length(index: Index) -> int:
-    """The draws of each chain."""
+    """The number of draws in each chain."""
     return max(
         (entry["shape"][1] for group in index.values() for entry in group.values()), default=0
     )
@@ -123,7 +123,7 @@ def attributes(root: Path) -> dict[str, Any]:
 
 
 def unreadable_metadata(root: Path, index: Index) -> list[str]:
-    """The files of an index with draws that no reader of Zarr could make sense of."""
+    """The paths of the `zarr.json` files that are missing or corrupt."""
     arrays = [array.path for array in (*_variables(index), *_coordinates(index))]
     nodes = dict.fromkeys([*(f"{group}/" for group in index), ""] if arrays else [], "group")
     nodes |= {f"{path}/": "array" for path in arrays}
@@ -223,7 +223,9 @@ def _file_names(names: list[str]) -> dict[str, str]:
     files: dict[str, str] = {}
     for name in names:
         file = re.sub(r"[^\w.,\-]|^\.|^_(?=_)|\.$", lambda m: f"%{ord(m[0]):02X}", name)[:60]
-        if _TAKEN.fullmatch(file.lower()) or file.lower() in map(str.lower, files.values()):
+        if _RESERVED_NAMES.fullmatch(file.lower()) or file.lower() in map(
+            str.lower, files.values()
+        ):
             file += f"~{len(files)}"
         files[name] = file
     return files

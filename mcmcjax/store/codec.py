@@ -23,7 +23,7 @@ class Codec:
 
     def read(self, archive: zipfile.ZipFile, section: str) -> Any:
         def member(name: str) -> np.ndarray:
-            # Only a member that is read to its end is held against its checksum.
+            # Only a member that is read to its end has its checksum verified.
             return np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
 
         def decode(entry: dict[str, Any]) -> Any:

@@ -38,7 +38,7 @@ class Checkpoint(NamedTuple):
 
 
 class Store:
-    """Draws reach the disk first, then the checkpoint that counts them, and only then do any go."""
+    """Writes draws, then the checkpoint that counts them, and only then removes older files."""
 
     def __init__(self, path: Any, codec: Codec) -> None:
         if not isinstance(path, str | os.PathLike) or not str(path):
@@ -48,7 +48,7 @@ class Store:
         extras.require("zarr", extra="store")
         self._root, self._codec = Path(path).expanduser().absolute(), codec
         self._number = 0  # of the checkpoint that was last read or written
-        self._newest = 0  # of any there was then, damaged or not
+        self._newest = 0  # the highest number on disk at that time, damaged or not
         self._index: arrays.Index = {}
 
     def __str__(self) -> str:
@@ -89,7 +89,7 @@ class Store:
     def locked(self) -> Iterator[None]:
         """Be the only writer. The system frees the lock when this process dies."""
         extras.require("filelock", extra="store")
-        # A soft lock is a file that outlives its process. filelock keeps forked children out.
+        # A soft lock would outlive its process. Forked children do not inherit this one.
         lock = filelock.FileLock(self._root / _LOCK, blocking=False, fallback_to_soft=False)
         with self._writing():
             self._root.mkdir(parents=True, exist_ok=True)
@@ -121,7 +121,7 @@ class Store:
             if self.identity() is not None:
                 raise StoreError(f"{self} already holds a run. Choose another path.")
 
-        # Locking can add a file, which a path that is refused must not get.
+        # Check before locking too, since locking would add a file to a path that is refused.
         refuse_a_run()
         with self.locked():
             refuse_a_run()
@@ -136,13 +136,14 @@ class Store:
                 raise
 
     def write(self, checkpoint: Checkpoint, finished: bool) -> None:
-        """Add a checkpoint whose draws either go on from the stored ones or are none."""
+        """Add a checkpoint. Its draws extend the stored ones, or are empty after a retuning."""
         groups, stored = checkpoint.groups, arrays.length(self._index)
         discards = any(array.shape[1] < stored for g in groups.values() for array in g.values())
         kept = {} if discards else self._index
         start, index = arrays.length(kept), arrays.indexed(groups, kept)
         first = max(self._numbers(), default=0) + 1
-        # The one before stays, in case this one is damaged later. If its draws go, a twin does.
+        # The previous checkpoint is kept in case this one is damaged later. If its draws are being
+        # discarded it is of no use, so this one is written twice instead.
         before, number = (first, first + 1) if discards else (self._number, first)
         with self._writing():
             metadata = self._metadata(index, number, finished)
@@ -165,7 +166,7 @@ class Store:
             self._keep_only({before, number})
 
     def repair(self, finished: bool) -> None:
-        """Show readers of Zarr the checkpoint last read or written, whatever they see now."""
+        """Rewrite Zarr's metadata and coordinates to match the checkpoint last read or written."""
         with self._writing():
             # A writer that was killed may have left its last checkpoint's name unsynced.
             disk.sync_directories([self._root / _CHECKPOINTS])
@@ -175,7 +176,7 @@ class Store:
                 disk.write(self._root, disk.differing(self._root, files))
 
     def warn_of_metadata(self) -> None:
-        """Name what is damaged for readers of Zarr, and needs a writer to repair it."""
+        """Warn of damaged Zarr metadata, which xarray needs and only a writer can repair."""
         names = arrays.unreadable_metadata(self._root, self._index)
         # A run that has gone on meanwhile may have discarded the draws.
         if names and self._newest == max(self._numbers(), default=0):
@@ -186,8 +187,8 @@ class Store:
             )
 
     def latest(self, check: Callable[[Checkpoint], object], with_state: bool) -> Checkpoint | None:
-        """The newest checkpoint that is whole and passes `check`. Passing one over is warned of."""
-        # In this order, a run that is writing cannot make a checkpoint seem lost.
+        """The newest checkpoint that is whole and passes `check`. It warns if it skips one."""
+        # The checkpoints are listed last, so that a concurrent writer cannot make one seem missing.
         has_had_one = any((self._root / n).exists() for n in (arrays.METADATA, *arrays.GROUPS))
         shown, numbers = arrays.attributes(self._root).get("checkpoint"), self._numbers()
         self._newest, damage = max(numbers, default=0), []

@@ -68,7 +68,7 @@ AT_A_POINT = "In the log density, at"  # begins the note on an error of a Python
 _WITHOUT_JAX = (
     " Or keep it as it is, in plain Python or NumPy: mj.sample(mj.from_function(log_density), ...)."
 )
-# What plain Python does to JAX's arrays in other ways than converting them.
+# Errors from NumPy-style code that are not among JAX's own conversion errors.
 _SIGNS_OF_NUMPY = r"Tracer|JAX arrays are immutable|array element with a sequence"
 
 

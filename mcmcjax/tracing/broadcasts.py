@@ -21,11 +21,11 @@ class _Origin(NamedTuple):
     """The constants that an array depends on, and how it came by its axes."""
 
     data: frozenset[int] = frozenset()
-    is_column: bool = False  # it varies only down its rows, and nobody added the other axis
+    is_column: bool = False  # it is like (n, 1), and the user did not add that axis
     is_row: bool = False  # it is a vector that broadcasting has turned into a row
 
 
-class _Meeting(Exception):
+class _OuterProduct(Exception):
     pass
 
 
@@ -40,8 +40,8 @@ def check_broadcasts(program: Program, target: Target) -> None:
     ]
     try:
         _follow(jaxpr, origins)
-    except _Meeting as meeting:
-        size, *sides = meeting.args
+    except _OuterProduct as found:
+        size, *sides = found.args
         column, vector = (
             " and ".join(sorted({name_of(target, constants[i]) for i in side.data})[:3])
             or "the parameters"
@@ -102,7 +102,7 @@ def _result(equation: JaxprEqn, inputs: list[_Origin], output: Any) -> _Origin:
     columns, rows = [o for o in wide if o.is_column], [o for o in wide if o.is_row]
     if name in _COMBINES and shape[0] == shape[1]:
         for column, row in ((c, r) for c in columns for r in rows if c.data != r.data):
-            raise _Meeting(shape[0], column, row)
+            raise _OuterProduct(shape[0], column, row)
     if _is_column(output):
         is_made = name in _MAKES_COLUMNS and operands[0].shape != shape
         return _Origin(is_column=bool(columns) or is_made)

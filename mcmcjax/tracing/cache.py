@@ -17,7 +17,7 @@ def per_model(function: Callable[..., Any], **options: Any) -> Any:
 
 
 def note(model: Hashable) -> None:
-    """Count a model. Past the bound our compiled code is dropped, and the user's is kept."""
+    """Count a model. Past `MOST_MODELS`, clear our compiled functions, but not the user's."""
     if model not in _models and len(_models) >= MOST_MODELS:
         _models.clear()
         for function in _functions:

@@ -18,7 +18,7 @@ POINTS = 64  # at which densities are compared
 REMEDY = "Subtract an offset from it, such as its smallest value, while it is still in float64"
 # A change of this sd in the log density moves a mean by the Monte Carlo error at an ESS of 1,000.
 TOLERATED_CHANGE = 0.03
-# Values are suspect from about 100 sds away from zero, and beyond use at a tenth of their spread.
+# Limits on float32's spacing over the data's sd. The first is reached about 100 sds from zero.
 _SUSPECT, _HOPELESS = 1e-5, 0.1
 _MOST_ROWS = 4096
 
@@ -72,7 +72,7 @@ def find_coarse_data(
             constants[place] = _nudged(array) if is_rounded else _round(array)
             changed = log_densities(program.with_constants(constants), positions)
             change = disagreement(log_densities(program, positions), changed, positions)
-            # A nudge by a whole gap is √12 times the typical error of rounding.
+            # A step to the next float32 is √12 times the sd of a rounding error.
             matters = change > TOLERATED_CHANGE * (12**0.5 if is_rounded else 1)
         if matters:
             return _describe(target, array, is_rounded)

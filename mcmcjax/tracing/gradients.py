@@ -1,4 +1,4 @@
-"""A custom derivative rule, held against finite differences of the density."""
+"""A custom derivative rule, checked against finite differences of the density."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ def check_gradient(density: Program, gradient: Program, positions: PyTree) -> No
     given, coarse, fine = jax.device_get(
         serving(density.python_functions(), lambda: _slopes(*arguments), probes=True)
     )
-    # Two step sizes agree where round-off and jumps play no part.
+    # A finite difference is trusted only if two step sizes agree, which rules out round-off.
     is_reliable = (np.abs(coarse - fine) < 0.05 * np.abs(fine)) & np.isfinite(given)
     is_wrong = is_reliable & ~((given / fine > 1 / _MOST_FACTOR) & (given / fine < _MOST_FACTOR))
     for index in np.flatnonzero(is_wrong.sum(0) > np.maximum(0.8 * is_reliable.sum(0), 3))[:1]:

@@ -27,7 +27,7 @@ from mcmcjax.tracing.jaxprs import (
 )
 from mcmcjax.tracing.program import Program
 
-# Such functions as `repeat` and `unique` rely on clamping and dropping.
+# Indexing in these parts of JAX is not checked: `repeat`, for one, goes out of range on purpose.
 _JAX_ALGORITHMS = re.compile(
     r"jax.(experimental|_src.(scipy|random|nn|image|third_party|numpy.(?!indexing|array_methods)))"
 )
@@ -43,7 +43,7 @@ class Site:
     length: int
     width: int = 1
     codes: int | None = None  # which constant gives the index, before negative ones wrap around
-    moves: bool = False  # whether it depends on the position
+    varies: bool = False  # whether the index depends on the position
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +52,7 @@ class _Value:
 
     array: Any
     constant: int | None = None  # which constant it holds entries of, unchanged
-    moves: bool = False
+    varies: bool = False
 
 
 def is_indexing(equation: JaxprEqn) -> bool:
@@ -60,12 +60,12 @@ def is_indexing(equation: JaxprEqn) -> bool:
     return name in ("gather", "dynamic_slice", "dynamic_update_slice") or name[:7] == "scatter"
 
 
-def _is_users(stack: list[CodeType]) -> bool:
+def _is_user_code(stack: list[CodeType]) -> bool:
     return not any(_JAX_ALGORITHMS.search(code.co_filename) for code in jax_calls(stack))
 
 
 def _is_deliberate(equation: JaxprEqn, stack: list[CodeType]) -> bool:
-    """Whether the caller chose what happens out of range. No equation marks a default `mode`."""
+    """Whether the caller chose what happens out of range. A jaxpr does not mark defaults."""
     mode, calls = equation.params.get("mode"), jax_calls(stack)
     if mode == GatherScatterMode.CLIP:
         return not any(code.co_name.startswith("dynamic_") for code in calls)
@@ -76,16 +76,16 @@ def _is_deliberate(equation: JaxprEqn, stack: list[CodeType]) -> bool:
     return not words.isdisjoint(("drop", "fill", "fill_value"))
 
 
-def _wrapped_length(equation: JaxprEqn, makers: dict[Any, JaxprEqn]) -> int | None:
+def _wrapped_length(equation: JaxprEqn, producers: dict[Any, JaxprEqn]) -> int | None:
     """If this is JAX's `where(index < 0, index + length, index)`, the length."""
     if equation.primitive.name != "select_n" or len(equation.invars) != 3:
         return None
     _, index, shifted = equation.invars
-    maker = None if isinstance(shifted, Literal) else makers.get(shifted)
-    if maker is None or maker.primitive.name != "add" or forms([index])[0].dtype.kind != "i":
+    producer = None if isinstance(shifted, Literal) else producers.get(shifted)
+    if producer is None or producer.primitive.name != "add" or forms([index])[0].dtype.kind != "i":
         return None
-    length = maker.invars[1]
-    return int(length.val) if maker.invars[0] is index and isinstance(length, Literal) else None
+    length = producer.invars[1]
+    return int(length.val) if producer.invars[0] is index and isinstance(length, Literal) else None
 
 
 class Interpreter:
@@ -101,7 +101,7 @@ class Interpreter:
     def run(self, program: Program, position: PyTree) -> tuple[Any, list[Any]]:
         count = len(program.constants)
         values = [
-            _Value(array, i) if i < count else _Value(array, moves=True)
+            _Value(array, i) if i < count else _Value(array, varies=True)
             for i, array in enumerate(program.flat(position))
         ]
         (density,), extremes = self._jaxpr(program.code.jaxpr, values, [])
@@ -112,7 +112,7 @@ class Interpreter:
     ) -> tuple[list[_Value], list[Any]]:
         values = dict(zip(jaxpr.constvars, map(_Value, jaxpr.consts), strict=True))
         values.update(zip(jaxpr.invars, arguments, strict=True))
-        makers = {v: equation for equation in jaxpr.eqns for v in equation.outvars}
+        producers = {v: equation for equation in jaxpr.eqns for v in equation.outvars}
         extremes: list[Any] = []
 
         def read(atom: Any) -> _Value:
@@ -120,7 +120,7 @@ class Interpreter:
 
         for equation in jaxpr.eqns:
             inputs = list(map(read, equation.invars))
-            outputs, seen = self._equation(equation, inputs, outer, makers, jaxpr)
+            outputs, seen = self._equation(equation, inputs, outer, producers, jaxpr)
             values.update(zip(equation.outvars, outputs, strict=True))
             extremes += seen
         return list(map(read, jaxpr.outvars)), extremes
@@ -130,13 +130,13 @@ class Interpreter:
         equation: JaxprEqn,
         inputs: list[_Value],
         outer: list[CodeType],
-        makers: dict[Any, JaxprEqn],
+        producers: dict[Any, JaxprEqn],
         jaxpr: Jaxpr,
     ) -> tuple[list[_Value], list[Any]]:
         name, arrays = equation.primitive.name, [value.array for value in inputs]
         inner = list(jaxprs_in_params(equation.params))
         has_indexing = any(is_indexing(e) for each in inner for e in equations(each))
-        length = _wrapped_length(equation, makers)
+        length = _wrapped_length(equation, producers)
         stack = (
             call_stack(equation) + outer if has_indexing or length or is_indexing(equation) else []
         )
@@ -146,16 +146,16 @@ class Interpreter:
         outputs, seen = None, []
         if has_indexing and name in ("scan", "while", "cond"):
             outputs, seen = getattr(self, f"_{name}")(equation, inputs, stack)
-        elif is_indexing(equation) and _is_users(stack) and not _is_deliberate(equation, stack):
+        elif is_indexing(equation) and _is_user_code(stack) and not _is_deliberate(equation, stack):
             outputs, seen = self._index(equation, inputs)
-        elif length and inputs[1].constant is not None and _is_users(stack):
+        elif length and inputs[1].constant is not None and _is_user_code(stack):
             user = _first_indexing(jaxpr, equation)
             if user and not _is_deliberate(user, call_stack(user) + outer):
                 outputs, seen = self._wrap(equation, inputs, length)
         constant = inputs[0].constant if name in _KEEPS_VALUES + _PICKS_VALUES else None
-        moves = any(value.moves for value in inputs)
+        varies = any(value.varies for value in inputs)
         outputs = bind(equation, arrays) if outputs is None else outputs
-        return [_Value(output, constant, moves) for output in outputs], seen
+        return [_Value(output, constant, varies) for output in outputs], seen
 
     def _visit(self, site: Site, index: Any) -> tuple[Any, Any]:
         """Note a site. Returns whether it is the chosen one, and its extreme indices."""
@@ -168,7 +168,9 @@ class Interpreter:
 
     def _wrap(self, equation: JaxprEqn, inputs: list[_Value], length: int) -> tuple[Any, Any]:
         index = inputs[1]
-        is_chosen, extremes = self._visit(Site(length, 1, index.constant, index.moves), index.array)
+        is_chosen, extremes = self._visit(
+            Site(length, 1, index.constant, index.varies), index.array
+        )
         (wrapped,) = bind(equation, [value.array for value in inputs])
         if self._chosen is not None:
             # The first and the last entry each stand in for one that does not exist.
@@ -189,9 +191,9 @@ class Interpreter:
             axes = numbers.start_index_map if is_gather else numbers.scatter_dims_to_operand_dims
             widths = equation.params["slice_sizes"] if is_gather else _window(equation)
             indices, given = list(jnp.moveaxis(arrays[1], -1, 0)), inputs[1:2]
-        moves, seen, beyond = any(value.moves for value in given), [], jnp.array(False)
+        varies, seen, beyond = (any(value.varies for value in given), [], jnp.array(False))
         for place, (axis, index) in enumerate(zip(axes, list(indices), strict=True)):
-            is_chosen, extremes = self._visit(Site(shape[axis], widths[axis], None, moves), index)
+            is_chosen, extremes = self._visit(Site(shape[axis], widths[axis], None, varies), index)
             seen.append(extremes)
             if self._chosen is not None:
                 clipped = jnp.clip(index, 0, shape[axis] - widths[axis])
@@ -208,7 +210,7 @@ class Interpreter:
         return [jnp.where(beyond, self._stand_in.astype(result.dtype), result)], seen
 
     def _body(
-        self, jaxpr: Jaxpr, models: list[_Value], stack: list[CodeType]
+        self, jaxpr: Jaxpr, origins: list[_Value], stack: list[CodeType]
     ) -> Callable[..., Any]:
         """A jaxpr as a function of arrays. Its sites keep their numbers if JAX traces it twice."""
         first: list[int] = []
@@ -216,7 +218,7 @@ class Interpreter:
         def body(*arrays: Any) -> tuple[list[Any], list[Any]]:
             first.append(len(self.sites))
             del self.sites[first[0] :]
-            values = [dataclasses.replace(m, array=a) for m, a in zip(models, arrays, strict=True)]
+            values = [dataclasses.replace(m, array=a) for m, a in zip(origins, arrays, strict=True)]
             outputs, seen = self._jaxpr(jaxpr, values, stack)
             pairs = zip(outputs, jaxpr.out_avals, strict=True)
             return [jnp.asarray(value.array, aval.dtype) for value, aval in pairs], seen
@@ -242,9 +244,9 @@ class Interpreter:
         settings, arrays = equation.params, _typed(equation, inputs)
         tested = settings["cond_nconsts"]
         fixed = tested + settings["body_nconsts"]
-        models = _in_loop(inputs, fixed, len(inputs))[tested:]
+        origins = _in_loop(inputs, fixed, len(inputs))[tested:]
         body = functools.partial(
-            self._body(settings["body_jaxpr"], models, stack), *arrays[tested:fixed]
+            self._body(settings["body_jaxpr"], origins, stack), *arrays[tested:fixed]
         )
         condition = functools.partial(jaxpr_as_fun(settings["cond_jaxpr"]), *arrays[:tested])
 
@@ -257,8 +259,8 @@ class Interpreter:
 
     def _cond(self, equation: JaxprEqn, inputs: list[_Value], stack: list[CodeType]) -> Any:
         which, *arrays = _typed(equation, inputs)
-        models = [dataclasses.replace(v, moves=v.moves or inputs[0].moves) for v in inputs[1:]]
-        outcomes = [self._body(b, models, stack)(*arrays) for b in equation.params["branches"]]
+        origins = [dataclasses.replace(v, varies=v.varies or inputs[0].varies) for v in inputs[1:]]
+        outcomes = [self._body(b, origins, stack)(*arrays) for b in equation.params["branches"]]
         # As under `vmap`, every branch runs. Only the one that is taken counts.
         results = [outputs for outputs, _ in outcomes]
         taken = jnp.clip(which, 0, len(outcomes) - 1)
@@ -277,7 +279,7 @@ def _typed(equation: JaxprEqn, inputs: list[_Value]) -> list[Any]:
 
 def _in_loop(inputs: list[_Value], start: int, end: int) -> list[_Value]:
     """What is known of a loop's inputs in any pass, where those from start to end are carried."""
-    carried = _Value(None, moves=any(value.moves for value in inputs))
+    carried = _Value(None, varies=any(value.varies for value in inputs))
     return [carried if start <= i < end else value for i, value in enumerate(inputs)]
 
 

@@ -23,22 +23,22 @@ _POINTS = 8  # checked in one call
 def check_indices(program: Program, target: Target, positions: PyTree) -> bool:
     """Refuse an index out of range that changes the density at one of some positions.
 
-    Returns whether other positions might give another answer.
+    Returns whether the check must be repeated at other positions.
     """
     if not has_indices(program):
         return False
     count = len(jax.tree.leaves(positions)[0])
     points = take(positions, np.arange(_POINTS) * count // _POINTS)
     found, extremes = _extremes(program, points)
-    is_open = False
+    needs_rechecking = False
     for number, (site, seen) in enumerate(zip(found.sites, jax.device_get(extremes), strict=True)):
         low, high = seen[:, 0].min(), seen[:, 1].max()
         complaint = _complaint(site, low, high, program, target)
         # Padding that a mask removes again is harmless.
         if complaint and _matters(program, points, number):
             raise ValueError(complaint)
-        is_open |= bool(complaint) or site.moves
-    return is_open
+        needs_rechecking |= bool(complaint) or site.varies
+    return needs_rechecking
 
 
 def has_indices(program: Program) -> bool:

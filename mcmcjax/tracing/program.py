@@ -24,7 +24,7 @@ from mcmcjax.tracing.fingerprint import Fingerprint, digest, fingerprint
 from mcmcjax.tracing.jaxprs import equations, forms, is_jax_file, nested, rewritten, variables
 from mcmcjax.tracing.threads import PythonCode, serving
 
-# A new value makes JAX trace again the user's own `jit` functions and the bodies of their loops.
+# JAX keys its caches on this context, so a new value retraces the user's jitted functions too.
 _attempt = jax.make_user_context()
 _attempts = itertools.count()
 
@@ -125,7 +125,7 @@ def _each(program: Program, argument: PyTree) -> PyTree:
 
 
 def _trace(function: Callable[..., PyTree], *arguments: PyTree) -> tuple[Jaxpr, PyTree]:
-    """Trace, past every cache that could hold an earlier state of what the function reads."""
+    """Trace afresh, bypassing every cache that could hold old values of what the function reads."""
 
     def attempt() -> tuple[Jaxpr, PyTree, bool]:
         with _attempt(next(_attempts)):

@@ -1,4 +1,4 @@
-"""A target as one call of `sample`, `warmup` or `run` found it."""
+"""A target as a traced program, fixed at the start of a call of `sample`, `warmup` or `run`."""
 
 import contextlib
 import dataclasses
@@ -59,7 +59,7 @@ class TracedTarget(Density):
         return cls(density, gradient, Target(_unused, constraints=target.constraints))
 
     def for_kernel(self, kernel: Kernel | None, target: Target, position: PyTree) -> Self:
-        """The same, told apart by what the user's code in a kernel computes now."""
+        """A copy that also identifies the user's code in a kernel, so that a change recompiles."""
         if not any(_users_code(kernel)):
             return self
         whole = self.replace(source=target)
@@ -90,7 +90,7 @@ class TracedTarget(Density):
         return self.at_once
 
     def run_kernel[T](self, function: Callable[..., T], *arguments: PyTree) -> T:
-        """Call a function that uses the kernel, past JAX's old traces of the user's code in it."""
+        """Call a function that uses the kernel, without reusing old traces of the user's code."""
         if self.revision is None:
             return function(*arguments)
         return Program.of(lambda given: function(*given), arguments)()
@@ -152,7 +152,7 @@ def _with_gradient(density: Program, gradient: Program, position: PyTree) -> Arr
 
 
 def _unused(params: PyTree) -> None:
-    """Stands where a log density would make equal programs differ."""
+    """A placeholder for the log density, whose identity must not be part of a cache key."""
 
 
 def describe_kernel(value: Any) -> str:

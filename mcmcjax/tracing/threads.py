@@ -17,7 +17,7 @@ import numpy as np
 
 from mcmcjax.core.machine import count_cores
 
-type Job[T] = Callable[[bool], T]  # told whether its points are only probes
+type Job[T] = Callable[[bool], T]  # its argument is the `probes` of `serving`
 
 
 def in_thread[T](task: Callable[[], T]) -> Future[T]:
@@ -50,13 +50,13 @@ class PythonCode:
         self._relay: _Relay | None = None
         self._lock = threading.Lock()
 
-    def carry_out[T](self, job: Job[T]) -> T | None:
-        """On the thread that serves the program, if one does. None once that has given up."""
+    def run_job[T](self, job: Job[T]) -> T | None:
+        """Run a job on the thread in `serving`, if there is one. None once that has failed."""
         relay = self._relay
         return job(False) if relay is None else relay.ask(job)
 
     @contextlib.contextmanager
-    def through(self, relay: _Relay) -> Iterator[None]:
+    def relayed_by(self, relay: _Relay) -> Iterator[None]:
         with self._lock:
             self._relay = relay
             try:
@@ -94,14 +94,14 @@ def serving[T](functions: Sequence[PythonCode], task: Callable[[], T], probes: b
     relay = _Relay()
     with contextlib.ExitStack() as stack:
         for function in functions:
-            stack.enter_context(function.through(relay))
+            stack.enter_context(function.relayed_by(relay))
         running = in_thread(lambda: jax.block_until_ready(task()))
         try:
             running.add_done_callback(lambda _: relay.jobs.put(None))
             for job in iter(relay.jobs.get, None):
                 relay.results.put(job(probes))
         finally:
-            # After an error, the program runs out without calling the functions again.
+            # After an error, the program runs to its end without calling the functions again.
             relay.close()
             wait([running])
     return running.result()

@@ -1,6 +1,6 @@
 """The move of Metropolis, Rosenbluth, Rosenbluth, Teller and Teller (1953), as a kernel.
 
-It describes one replica. The drivers run many at once, and tune the field named `step_size`.
+It describes one replica. The library runs many at once, and tunes the field named `step_size`.
 """
 
 import math
@@ -51,7 +51,7 @@ class Sweep(mj.Kernel):
 
 
 def _diameter_of(target: Any) -> jax.Array:
-    # This kernel never calls the target, so on any other it would be wrong without a sign.
+    # This kernel never calls the target, so on any other it would be silently wrong.
     if getattr(target, "log_density", None) is not box.log_density or target.constraints:
         raise TypeError("Sweep samples only hard disks: use hard_disks.target(packing_fraction).")
     return target.data

@@ -42,7 +42,7 @@ class Observables(NamedTuple):
 def measure(centres: jax.Array, diameter: Any) -> Observables:
     """The `Observables` of one configuration with axes (disk, coordinate)."""
     disks = len(centres)
-    # The lattice's own gap is the scale on which n(s) bends.
+    # The fit's window is the gap between lattice neighbours, the scale on which n(s) varies.
     window = jnp.minimum((box.SPACING / diameter) ** 2 - 1, _WIDEST_WINDOW).astype(jnp.float32)
     per_contact, per_window = 1 / box.squared_length(diameter), 1 / window
     x, y = box.to_fixed_point(centres).T
