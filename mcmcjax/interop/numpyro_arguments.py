@@ -60,12 +60,12 @@ class Arguments:
 
 def arrays_among(inputs: dict[str, Any]) -> dict[str, np.ndarray]:
     """The inputs that hold numbers, dates or labels, with each column of a data frame apart."""
-    columns = {}
+    columns: dict[str, Any] = {}
     for name, value in inputs.items():
-        is_frame = hasattr(value, "columns")
-        columns |= (
-            {f"{name}.{key}": value[key] for key in value.columns} if is_frame else {name: value}
-        )
+        if hasattr(value, "columns"):
+            columns |= {f"{name}.{key}": value[key] for key in value.columns}
+        else:
+            columns[name] = value
     arrays = {name: _as_array(value) for name, value in columns.items()}
     return {name: array for name, array in arrays.items() if array is not None}
 
