@@ -60,3 +60,12 @@ def test_links_between_pages_lead_somewhere():
     for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
             assert (page.parent / link).exists(), f"{page.name} links to {link}"
+
+
+def test_links_to_sections_lead_to_a_heading():
+    for page in *ROOT.glob("*.md"), *ROOT.glob("docs/*.md"):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text("utf-8")):
+            text = (page.parent / (path or page.name)).read_text("utf-8").lower()
+            headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+            assert anchor in anchors, f"{page.name} links to {path}#{anchor}"
