@@ -340,3 +340,35 @@ assert pytensor.function([x], x + 1, mode="JAX")(1e-10) > 1
 """
     environment = os.environ | {"JAX_ENABLE_X64": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.run([sys.executable, "-c", script], env=environment).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "indexed",
+    [lambda: pm.Data("weight", np.ones(2)), lambda: pm.Normal("level", shape=2)],
+    ids=["data", "latent"],
+)
+def test_an_index_out_of_range_gives_one_message_and_no_logged_tracebacks(indexed, caplog):
+    def in_a_prior():
+        pm.Normal("y", pm.Normal("mean", indexed()[[1, 2, 1, 2]]), observed=Y)
+
+    def in_the_likelihood():
+        pm.Normal("y", pm.Normal("mean") * indexed()[[1, 2, 1, 2]], observed=Y)
+
+    for model in in_a_prior, in_the_likelihood:
+        with pytest.raises(ValueError, match="Indices count from 0"):
+            mj.sample(imported(model))
+    assert "Traceback" not in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:Data in .* contains missing values")
+def test_imputed_values_keep_their_dates():
+    pytest.importorskip("arviz_base")
+    days = pytest.importorskip("pandas").date_range("2024-03-29", periods=4, tz="Europe/Paris")
+    is_missing = np.array([False, True, False, True])
+    with pm.Model(coords={"day": days}) as model:
+        pm.Normal("y", pm.Normal("mu"), observed=np.where(is_missing, np.nan, Y), dims="day")
+    tree = mj.sample(mj.from_pymc(model), seed=0).to_arviz()
+    assert tree["posterior"]["y"].indexes["day"].equals(days)
+    assert tree["posterior"].indexes["y_unobserved_dim_0"].equals(days[is_missing])
+    for group in "observed_data", "log_likelihood":
+        assert tree[group].indexes["y_observed_dim_0"].equals(days[~is_missing])

@@ -6,6 +6,7 @@ unconstrained value, which the model's own library maps onto the support. The pa
 range over a fixed product of sets, as Gibbs blocks and users' proposals assume.
 """
 
+import collections
 import json
 import warnings
 from collections.abc import Mapping
@@ -20,12 +21,13 @@ from mcmcjax.api.each_draw import check_new_indices
 from mcmcjax.api.generative import Data, GenerativeTarget, Values
 from mcmcjax.core.arrays import Array, PyTree, is_traced, namespace
 from mcmcjax.core.data import as_array
+from mcmcjax.core.frames import categories_of
 from mcmcjax.core.precision import working_precision
 from mcmcjax.core.target import Target
 from mcmcjax.interop.blame import blame
 from mcmcjax.interop.evaluation import compiled
 from mcmcjax.interop.joint import Joint, unconstrained_name
-from mcmcjax.interop.new_inputs import check_labels, reusable
+from mcmcjax.interop.new_inputs import check_columns, check_labels, reusable
 from mcmcjax.interop.summation import summed_out
 from mcmcjax.tracing.indices import trial_positions
 from mcmcjax.tracing.program import Program
@@ -38,9 +40,9 @@ class ImportedTarget(GenerativeTarget):
 
     log_density: Joint
     start: PyTree = None
-    axes_json: str = "{}"  # text, so that it is no leaf
+    axes_json: str = "{}"  # as JSON, so that the labels are static and not leaves of the pytree
     time_json: str = "{}"
-    flaw: str = ""  # why it can only predict
+    why_not_sampled: str = ""  # if not empty, the target serves only for predictions
 
     def __call__(self, position: PyTree) -> Array:
         params, log_jacobian = self.transform(position)
@@ -66,7 +68,8 @@ class ImportedTarget(GenerativeTarget):
         return dict(json.loads(self.axes_json))
 
     def categories(self) -> dict[str, list[Any]]:
-        return self.log_density.categories()
+        found = (categories_of(value, name) for name, value in self.log_density.inputs().items())
+        return dict(collections.ChainMap(*found))
 
     def time_types(self) -> dict[str, str]:
         return dict(json.loads(self.time_json))
@@ -91,7 +94,10 @@ class ImportedTarget(GenerativeTarget):
         joint, variables = self.log_density, self.log_density.variables
         shape, is_new = jax.tree.leaves(draws)[0].shape[:2], fitted is not self
         if is_new:
-            known = fitted.log_density.variables if isinstance(fitted, ImportedTarget) else None
+            known = None
+            if isinstance(fitted, ImportedTarget):
+                known = fitted.log_density.variables
+                check_columns(fitted.log_density.inputs(), joint.inputs())
             given, wanted = reusable(draws, variables, joint.deterministic, known)
             check_labels(list(given), axes, self.axes())
             self._check_indices()
@@ -102,7 +108,7 @@ class ImportedTarget(GenerativeTarget):
             raise ValueError(
                 "The model has no observed variable to draw. Pass a function f(key, params)."
             )
-        # With new inputs, a model that leaves out some data is asking for just those.
+        # If the new model has some `obs` of None, only those are drawn, and other data are kept.
         keeps_data = is_new and bool(variables.given_none)
         return joint.simulate(rng, given, shape, self._names() if whole else wanted, keeps_data)
 
@@ -118,7 +124,7 @@ class ImportedTarget(GenerativeTarget):
             return joint.simulate(rng, {}, (1, count), self._names(), keeps_data=False)
 
     def marginal(self) -> Target:
-        if self.flaw:
+        if self.why_not_sampled:
             return self
         with working_precision(self.log_density.dtype):
             joint, start = summed_out(self.log_density, self.start, self.constraints)
@@ -146,8 +152,8 @@ class ImportedTarget(GenerativeTarget):
 
     def _check_data(self) -> None:
         """A model without its data is fine for predictions, so only its use for sampling warns."""
-        if self.flaw:
-            raise ValueError(self.flaw)
+        if self.why_not_sampled:
+            raise ValueError(self.why_not_sampled)
         if given_none := self.log_density.variables.given_none:
             warnings.warn(
                 f"obs is None for {listing(list(map(repr, given_none)))}, so it is sampled as a "

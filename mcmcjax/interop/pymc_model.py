@@ -23,8 +23,8 @@ from mcmcjax.interop.broadcasting import refuse_outer_product
 from mcmcjax.interop.evaluation import compiled
 from mcmcjax.interop.imported import ImportedTarget
 from mcmcjax.interop.joint import Joint, Variables, unconstrained_name
-from mcmcjax.interop.pymc_axes import axes_of, check_dims, time_types
-from mcmcjax.interop.pymc_graphs import JaxFunction
+from mcmcjax.interop.pymc_axes import axes_of, check_dims
+from mcmcjax.interop.pymc_graphs import JaxFunction, quiet_rewrites
 from mcmcjax.interop.pymc_simulation import Simulator, constant_data, stale_data, unsimulated
 from mcmcjax.interop.pymc_supports import constraint_of
 from mcmcjax.interop.pymc_tails import without_false_poles
@@ -42,7 +42,7 @@ class Functions:
         self.simulator = Simulator(model)
         self.parameters = {
             unconstrained_name(name) if name in transformed else name: value
-            for name, value in _inputs(model).items()
+            for name, value in _value_variables(model).items()
         }
 
     @functools.cached_property
@@ -58,6 +58,9 @@ class Functions:
         named = {data.name: data for data in self._model.data_vars} | observed
         graphs = self._model.replace_rvs_by_values(list(named.values()))
         return JaxFunction(self.parameters, dict(zip(named, graphs, strict=True)))
+
+    def inputs(self) -> Values:
+        return constant_data(self._model)[1]
 
     def named_data(self, params: Values) -> Data:
         observed, constant = constant_data(self._model)
@@ -90,7 +93,7 @@ class Functions:
         return _without_transforms(self._model, self._transformed)
 
     def _of_values(self, variables: list[Any], graphs: list[Any]) -> JaxFunction:
-        return JaxFunction(_inputs(self._untransformed), _named(variables, graphs))
+        return JaxFunction(_value_variables(self._untransformed), _named(variables, graphs))
 
 
 class PyMCJoint(Joint):
@@ -114,6 +117,9 @@ class PyMCJoint(Joint):
     def log_likelihood(self, values: Values) -> Values:
         return self.functions.log_likelihood(values)
 
+    def inputs(self) -> Values:
+        return self.functions.inputs()
+
     def named_data(self, params: Values) -> Data:
         return self.functions.named_data(params)
 
@@ -128,13 +134,14 @@ class PyMCJoint(Joint):
         return self.functions.simulator(rng, given, shape, names)
 
 
+@quiet_rewrites()
 def import_model(model: Any) -> ImportedTarget:
     if not isinstance(model := pm.modelcontext(model), pm.Model):
         raise TypeError(f"from_pymc takes a pm.Model, got a {type(model).__name__}.")
     if not model.free_RVs:
         raise ValueError("The model has no latent variable: every distribution in it is observed.")
-    axes, times, check_bounds = axes_of(model), time_types(model), model.check_bounds
-    model, flaw = _with_fitting_data(model)
+    (axes, times), check_bounds = axes_of(model), model.check_bounds
+    model, why_not_sampled = _with_resized_data(model)
     # JAX needs to know every shape, and the copy is safe from later calls of `pm.set_data`.
     model = _copied(model, freeze_dims_and_data)
     ignored = unsimulated(model)
@@ -145,11 +152,11 @@ def import_model(model: Any) -> ImportedTarget:
     transformed = [name for name, constraint in found.items() if not constraint]
     functions = Functions(model, transformed)
     chosen = {name: found.get(name) or constraints.real for name in functions.parameters}
-    start = inside(chosen, next(_initial_points(model, functions, {})))
+    start = inside(chosen, _default_start(model, functions))
     with jax.enable_x64(True):
         jax.eval_shape(functions.terms.total, start)  # fails now if JAX cannot run the model
         shapes = _shapes(model, functions, start)
-        check_dims(axes, {} if flaw else shapes)
+        check_dims(axes, {} if why_not_sampled else shapes)
         joint = PyMCJoint(
             tuple((name, shapes[name]) for name in transformed),
             tuple(variable.name for variable in model.deterministics),
@@ -157,15 +164,19 @@ def import_model(model: Any) -> ImportedTarget:
             functions,
         )
         target = ImportedTarget(
-            joint, None, chosen, start, json.dumps(axes), json.dumps(times), flaw
+            joint, None, chosen, start, json.dumps(axes), json.dumps(times), why_not_sampled
         )
-        return target if flaw else with_possible_start(target, _prior_draws(model, functions))
+        return (
+            target
+            if why_not_sampled
+            else with_possible_start(target, _prior_draws(model, functions))
+        )
 
 
-def _with_fitting_data(model: Any) -> tuple[Any, str]:
+def _with_resized_data(model: Any) -> tuple[Any, str]:
     """After `pm.set_data` of the inputs alone, a copy that can predict, and why it cannot fit.
 
-    Its observed values stand in for ones of the right shape, and are never scored.
+    Its old observations are resized to the new shape. They are placeholders, and never scored.
     """
     if not (stale := stale_data(model)):
         return model, ""
@@ -227,6 +238,17 @@ def _shapes(model: Any, functions: Functions, start: Values) -> dict[str, tuple[
     return shapes
 
 
+def _default_start(model: Any, functions: Functions) -> Values:
+    try:
+        return next(_initial_points(model, functions, {}))
+    except IndexError as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(
+            f"The model has an index out of range: {cause}. Indices count from 0: subtract 1 from "
+            "codes that start at 1, or take a categorical column's `.cat.codes`."
+        ) from None
+
+
 def _initial_points(model: Any, functions: Functions, strategies: Values) -> Iterator[Values]:
     with pytensor.config.change_flags(cxx=""):  # a few evaluations are not worth seconds of g++
         draw = make_initial_point_fn(model=model, overrides=strategies, return_transformed=True)
@@ -257,7 +279,7 @@ def _without_transforms(model: Any, variables: list[Any]) -> Any:
 
 
 def _copied(model: Any, make_copy: Any) -> Any:
-    """PyMC refuses to copy a model that has initial values, so they are carried over apart."""
+    """PyMC refuses to copy a model that has initial values, so they are set again afterwards."""
     initial = dict(model.rvs_to_initial_values)
     model.rvs_to_initial_values.update(dict.fromkeys(initial))
     try:
@@ -268,7 +290,7 @@ def _copied(model: Any, make_copy: Any) -> Any:
     return copy
 
 
-def _inputs(model: Any) -> dict[str, Any]:
+def _value_variables(model: Any) -> dict[str, Any]:
     return {rv.name: model.rvs_to_values[rv] for rv in model.free_RVs}
 
 
