@@ -9,6 +9,7 @@ from conftest import assert_mean, assert_normal, standard_normal
 from jax.scipy.stats import norm
 
 import mcmcjax as mj
+from mcmcjax.api import cores, placement, pure
 from mcmcjax.core import precision
 from mcmcjax.core.kernel import Population
 from mcmcjax.core.preconditioner import Dense, Diagonal, LowRank
@@ -218,3 +219,23 @@ def test_transforms_compose_and_know_their_jacobian(x64):
     np.testing.assert_allclose(transform.inverse(transform.forward(z)), z)
     density = Transformed(standard_normal, transform)
     assert density(z) == pytest.approx(float(standard_normal(transform.forward(z)) + expected))
+
+
+@pytest.mark.parametrize("kernel", [mj.MALA(), mj.HMC(trajectory_length=1.5, persistence=0.5)])
+def test_run_on_several_cores_gives_the_draws_of_one(kernel, monkeypatch):
+    starts = {"a": np.random.default_rng(0).normal(size=(203, 120)).astype(np.float32)}
+    _, states = mj.warmup(jax.random.key(0), kernel, normal_leaves, starts, 0)
+    widths, over_cores = [], pure.over_cores
+    monkeypatch.setattr(pure, "over_cores", lambda *a: widths.append(a[2].width) or over_cores(*a))
+    results = []
+    for count in 1, 3:
+        for module in cores, placement:
+            monkeypatch.setattr(module, "count_cores", lambda count=count: count)
+        results.append(mj.run(jax.random.key(1), kernel, normal_leaves, states, 30, thin=2))
+    assert widths == [68]
+    assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(results[1]))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(1.0 * a, 1.0 * b, 1e-3, 1e-3), *results)
+
+
+def normal_leaves(position):
+    return standard_normal(position["a"])

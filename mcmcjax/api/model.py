@@ -137,18 +137,15 @@ class Model:
 
     @functools.cached_property
     def size(self) -> int:
-        """How many numbers it reads: parameters, data and captured arrays."""
-        return sum(math.prod(aval.shape) for aval in self.traced.density.code.jaxpr.in_avals)
+        return _inputs_of(self.traced)
 
     @functools.cached_property
     def footprint(self) -> int:
-        """How many numbers it computes for one chain, as a bound on a gradient's memory."""
-        return self.traced.density.size + _VECTORS_OF_A_KERNEL * count_values(self.source.position)
+        return _footprint_of(self.traced, self.source.position)
 
-    @property
+    @functools.cached_property
     def work(self) -> int:
-        """About how many numbers an evaluation reads and writes for one chain."""
-        return self.size + self.footprint
+        return work_of(self.traced, self.source.position)
 
     @functools.cached_property
     def uses_float32(self) -> bool:
@@ -216,3 +213,18 @@ def _copy(leaf: Any, dtype: np.dtype) -> Any:
         return leaf  # which cannot change
     with np.errstate(over="ignore"):
         return np.array(leaf, dtype if is_continuous(leaf) else None)
+
+
+def work_of(target: TracedTarget, position: PyTree) -> int:
+    """About how many numbers an evaluation reads and writes for one chain."""
+    return _inputs_of(target) + _footprint_of(target, position)
+
+
+def _inputs_of(target: TracedTarget) -> int:
+    """How many numbers a density reads: parameters, data and captured arrays."""
+    return sum(math.prod(aval.shape) for aval in target.density.code.jaxpr.in_avals)
+
+
+def _footprint_of(target: TracedTarget, position: PyTree) -> int:
+    """How many numbers it computes for one chain, as a bound on a gradient's memory."""
+    return target.density.size + _VECTORS_OF_A_KERNEL * count_values(position)

@@ -30,6 +30,12 @@ _WORK_PER_BLOCK = {True: 1 << 28, False: 1 << 34}
 _PYTHON_BATCHES = 16  # in a block, since what they cost is not known
 
 
+def count_threads(chains: int, work: int, cores: float | None = None) -> int:
+    """How many cores some chains keep busy, given the work of one evaluation of them all."""
+    most = min(work // _LEAST_WORK_FOR_A_CORE, chains // _LEAST_CHAINS_FOR_A_CORE)
+    return max(int(min(cores or count_cores(), most)), 1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Placement:
     on_cpu: bool
@@ -49,13 +55,10 @@ class Placement:
 
         # A sweep evaluates the density again for each discrete entry.
         sweep = 1 + sum(u.size for u in jax.tree.leaves(position) if not is_continuous(u))
-        threads = min(
-            count_cores() if on_one_cpu and not kernel.couples_chains else 1,
-            chains * at_once * sweep * model.work // _LEAST_WORK_FOR_A_CORE,
-            chains // _LEAST_CHAINS_FOR_A_CORE,
-        )
+        is_free = on_one_cpu and not kernel.couples_chains
+        threads = count_threads(chains, chains * at_once * sweep * model.work) if is_free else 1
         # A Python function gets all chains in one batch, and may not be safe in threads.
-        slices = Slices(chains, math.ceil(chains / (1 if model.functions else max(threads, 1))))
+        slices = Slices(chains, math.ceil(chains / (1 if model.functions else threads)))
 
         # CPU devices and threads all draw on the same memory.
         sharers = len(slices.firsts) * (len(devices) if on_cpu else 1)

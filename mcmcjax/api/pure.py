@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mcmcjax.api.cores import over_cores, slices_for
 from mcmcjax.api.pure_model import check_model, traced
 from mcmcjax.api.reparameterization import Searches, some_draws
 from mcmcjax.core import precision
@@ -158,18 +159,26 @@ def run(
         check_model(target, density, states.position)
         kernel = completed(kernel, states)
 
-        def draw(on_accelerator: bool) -> Any:
-            chains = Chains(
-                seed, kernel.with_static_loops(on_accelerator), states, sharding
-            ).placed()
-            model = sharding.place((density, recorded))
-            return loops.draw(chains, *model, draws=steps, thin=thin, on_accelerator=on_accelerator)
+        chains = Chains(seed, kernel, states, sharding)
 
-        if is_outermost and not is_traced(density, recorded):
-            result = draw(precision.platform() != "cpu")
-        else:
+        def draw(chains: Chains, on_accelerator: bool = False) -> Any:
+            chains = chains._replace(kernel=chains.kernel.with_static_loops(on_accelerator))
+            model = sharding.place((density, recorded))
+            return loops.draw(
+                chains.placed(), *model, draws=steps, thin=thin, on_accelerator=on_accelerator
+            )
+
+        if not is_outermost or is_traced(density, recorded):
             # The caller's program may be compiled for any platform.
-            result = jax.lax.platform_dependent(cpu=lambda: draw(False), default=lambda: draw(True))
+            result = jax.lax.platform_dependent(
+                cpu=lambda: draw(chains), default=lambda: draw(chains, True)
+            )
+        elif precision.platform() != "cpu":
+            result = draw(chains, True)
+        elif len((slices := slices_for(chains, density, steps, thin)).firsts) > 1:
+            result = over_cores(draw, chains, slices)
+        else:
+            result = draw(chains)
         return jax.device_get(result) if is_from_fit else result
 
 

@@ -23,7 +23,7 @@ def traced(
     log_density: LogDensity, kernel: Kernel, positions: PyTree, observe: Any = None
 ) -> tuple[TracedTarget, Program | None]:
     """The target and `observe`, for positions like these, with a leading axis of chains."""
-    target, position = Target.of(log_density), _one_of(positions)
+    target, position = Target.of(log_density), one_of(positions)
     with explaining("The log density"):
         density = TracedTarget.of(target, position)
     check_broadcasts(density.density, target)
@@ -71,7 +71,9 @@ def _check_casts(target: Target, program: Program, origin: PyTree, points: PyTre
         raise ValueError(f"{cause} {casts.REMEDY}, or turn on jax_enable_x64.")
 
 
-def _one_of(positions: PyTree) -> PyTree:
+def one_of(positions: PyTree) -> PyTree:
+    """The shapes and dtypes of one chain's position."""
+
     def form(leaf: jax.Array) -> Any:
         if is_traced(leaf):  # which may belong to the caller's mesh
             return leaf[0]
