@@ -1,8 +1,8 @@
 """The posteriors of the benchmarks, by name and in the groups that are reported apart."""
 
-from benchmarks import held_out, models
+from benchmarks import held_out, models, simulated
 
-POSTERIORS = models.POSTERIORS | held_out.POSTERIORS
+POSTERIORS = models.POSTERIORS | simulated.POSTERIORS | held_out.POSTERIORS
 GROUPS = {
     "Real": [build.__name__ for build in models.TWELVE],
     "Held out": list(held_out.POSTERIORS),

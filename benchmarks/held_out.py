@@ -1,238 +1,158 @@
-"""Six posteriors on simulated data, which no setting of the sampler was chosen on.
+"""Six posteriors on simulated data, written after the sampler's settings were last changed.
 
-Their reference moments come from no Markov chain, and from densities written apart in NumPy: by a
-grid over two hyperparameters where the rest is conjugate, and otherwise by importance sampling.
+Each density takes its array library and allows batches, so that NumPy can compute the reference
+moments by importance sampling. Those of `ridge` come from a grid.
 """
 
-import jax
+import functools
+
 import jax.numpy as jnp
+import jax.scipy.special
 import numpy as np
-import scipy.optimize
-import scipy.stats
-from jax.scipy import stats
+import scipy.special
 from jax.scipy.stats import norm
-from scipy.special import betaln, expit, gammaln, softmax
 
 from benchmarks.models import Posterior
-from mcmcjax.constraints import ordered, positive, unit_interval
+from benchmarks.references import by_importance, on_a_grid
+from mcmcjax.constraints import positive
+from mcmcjax.core.layout import Layout
 
 
-def varying_intercepts(groups=85, rows=900):
-    """A linear model with an intercept for each of some groups of very unequal size."""
+def _posterior(density, truth, data, positives):
+    """The posterior of `density(xp, p, data)`, with its reference found near the true values."""
+    layout = Layout.of(truth)
 
-    def derive(p, data):
-        return {"intercept": p["beta"][0] + p["tau"] * p["z"]}
+    def named(u):
+        return {k: np.exp(v) if k in positives else v for k, v in layout.unravel(u).items()}
+
+    def by_numpy(u):
+        return density(np, named(u), data) + sum(layout.unravel(u)[k] for k in positives)
+
+    guess = layout.ravel({k: np.log(v) if k in positives else v for k, v in truth.items()})
+    return Posterior(
+        functools.partial(density, jnp),
+        {k: np.full(np.shape(v), 1.0 * (k in positives)) for k, v in truth.items()},
+        data,
+        dict.fromkeys(positives, positive),
+        by_importance(by_numpy, guess, named),
+    )
+
+
+def negative_binomial(rows=200):
+    """Overdispersed counts, with an exposure and predictors in their own units."""
+
+    def density(xp, p, data):
+        gammaln = (scipy if xp is np else jax.scipy).special.gammaln
+        y, size = data["y"], p["size"][..., None]
+        log_mean = p["beta"] @ data["X"].T + data["log_exposure"]
+        each = gammaln(y + size) - gammaln(size) + size * xp.log(size) + y * log_mean
+        each = each - (y + size) * xp.logaddexp(log_mean, xp.log(size))
+        return each.sum(-1) - (p["beta"] ** 2).sum(-1) / 50 - p["size"] / 5
+
+    rng = np.random.default_rng(11)
+    predictors = rng.normal([1, 5, 0, 0.5], [0, 2, 1, 0.5], (rows, 4))
+    truth, offset = {"beta": np.array([0.3, 0.2, -0.4, 0.6]), "size": 2.0}, rng.normal(0, 0.5, rows)
+    y = rng.poisson(rng.gamma(2, np.exp(predictors @ truth["beta"] + offset) / 2))
+    data = {"X": predictors, "log_exposure": offset, "y": 1.0 * y}
+    return _posterior(density, truth, data, ["size"])
+
+
+def survival(rows=400):
+    """Weibull lifetimes, of which a third are censored."""
+
+    def density(xp, p, data):
+        shape = p["shape"][..., None]
+        log_hazard = shape * (data["log_time"] - p["beta"] @ data["X"].T)
+        each = data["died"] * (xp.log(shape) + log_hazard) - xp.exp(log_hazard)
+        return each.sum(-1) - (p["beta"] ** 2).sum(-1) / 200 - p["shape"]
+
+    rng = np.random.default_rng(12)
+    predictors = np.column_stack([np.ones(rows), rng.random((rows, 5)) < [0.5, 0.5, 0.3, 0.2, 0.1]])
+    truth = {"beta": np.array([3.0, 0.5, -0.3, 0, 0.8, -0.6]), "shape": 1.5}
+    time = np.exp(predictors @ truth["beta"]) * rng.weibull(1.5, rows)
+    end = np.quantile(time, 2 / 3)
+    data = {"X": predictors, "log_time": np.log(time.clip(max=end)), "died": 1.0 * (time < end)}
+    return _posterior(density, truth, data, ["shape"])
+
+
+def growth_curve(rows=30):
+    """A saturating curve whose plateau the data barely reach."""
+
+    def density(xp, p, data):
+        top, half, power = (p[name][..., None] for name in ("top", "half", "power"))
+        misfit = data["y"] - top / (1 + (half / data["dose"]) ** power)
+        logs = xp.log(xp.stack([p[name] for name in ("top", "half", "power", "sigma")]))
+        prior = -(logs + logs**2 / 8).sum(0)
+        return prior - rows * logs[3] - (misfit**2).sum(-1) / (2 * p["sigma"] ** 2)
+
+    dose, truth = np.geomspace(0.1, 12, rows), {"top": 8.0, "half": 2.0, "power": 1.5, "sigma": 0.3}
+    y = 8 / (1 + (2 / dose) ** 1.5) + np.random.default_rng(13).normal(0, 0.3, rows)
+    return _posterior(density, truth, {"dose": dose, "y": y}, list(truth))
+
+
+def gp_regression(rows=25):
+    """The three hyperparameters of a Gaussian process, with its values integrated out."""
+
+    def density(xp, p, data):
+        height, length, noise = (p[name][..., None, None] for name in truth)
+        matrix = height**2 * xp.exp(-data["gaps"] / (2 * length**2)) + noise**2 * xp.eye(rows)
+        root = xp.linalg.cholesky(matrix)
+        white = xp.linalg.solve(root, data["y"][:, None])[..., 0]
+        logs = xp.log(xp.stack([p[name] for name in truth]))
+        log_volume = xp.log(xp.diagonal(root, axis1=-2, axis2=-1)).sum(-1)
+        return -(white**2).sum(-1) / 2 - log_volume - (logs + logs**2 / 2).sum(0)
+
+    rng, truth = np.random.default_rng(14), {"height": 1.0, "length": 1.0, "noise": 0.2}
+    x = np.sort(rng.uniform(0, 8, rows))
+    data = {"gaps": np.subtract.outer(x, x) ** 2, "y": np.sin(1.5 * x) + rng.normal(0, 0.2, rows)}
+    return _posterior(density, truth, data, list(truth))
+
+
+def multinomial(rows=300, size=5):
+    """A choice among four classes, the last of which is the baseline."""
+
+    def density(xp, p, data):
+        logits = data["X"] @ p["beta"]
+        chosen = (data["choice"] * logits).sum((-2, -1))
+        prior = -(p["beta"] ** 2).sum((-2, -1)) / 8
+        return prior + chosen - xp.log1p(xp.exp(logits).sum(-1)).sum(-1)
+
+    rng = np.random.default_rng(15)
+    predictors, beta = rng.normal(0.4, 1, (rows, size)), rng.normal(0, 0.6, (size, 3))
+    utility = np.pad(predictors @ beta, [(0, 0), (0, 1)]) + rng.gumbel(size=(rows, 4))
+    data = {"X": predictors, "choice": np.eye(4)[utility.argmax(1), :3]}
+    return _posterior(density, {"beta": beta}, data, [])
+
+
+def ridge(rows=120, size=80):
+    """A regression with many small coefficients of unknown spread, written centred."""
 
     def log_density(p, data):
-        prior = norm.logpdf(p["beta"], 0, 10).sum() + norm.logpdf(p["z"]).sum()
-        prior += norm.logpdf(p["tau"]) + norm.logpdf(p["sigma"])
-        mean = derive(p, data)["intercept"][data["group"]] + p["beta"][1] * data["x"]
-        return prior + norm.logpdf(data["y"], mean, p["sigma"]).sum()
+        prior = norm.logpdf(p["beta"], 0, p["tau"]).sum() + norm.logpdf(p["tau"])
+        noise = norm.logpdf(data["y"], data["X"] @ p["beta"], p["sigma"]).sum()
+        return prior + norm.logpdf(p["sigma"]) + noise
 
-    rng = np.random.default_rng(1)
-    group = rng.choice(groups, rows, p=rng.dirichlet(np.full(groups, 0.8)))
-    x = 1.0 * (rng.random(rows) < 0.2)
-    y = 1.5 + rng.normal(0, 0.35, groups)[group] - 0.7 * x + rng.normal(0, 0.75, rows)
-
-    design = np.column_stack([np.ones(rows), x, np.eye(groups)[group]])
-    gram, projected = design.T @ design, design.T @ y
-    intercepts = np.column_stack([np.ones(groups), np.zeros(groups), np.eye(groups)])
+    rng = np.random.default_rng(16)
+    predictors = rng.normal(size=(rows, size)) + 0.5 * rng.normal(size=(rows, 1))
+    y = predictors @ rng.normal(0, 0.2, size) + rng.normal(size=rows)
+    values, vectors = np.linalg.eigh(predictors.T @ predictors)
+    projected = y @ predictors @ vectors
 
     def given(tau, sigma):
-        prior_sd = np.r_[10, 10, np.full(groups, tau)]
-        covariance = np.linalg.inv(gram / sigma**2 + np.diag(prior_sd**-2))
-        mean = covariance @ projected / sigma**2
-        log_weight = np.linalg.slogdet(covariance)[1] / 2 - np.log(prior_sd).sum()
-        log_weight -= rows * np.log(sigma) + (y @ y - mean @ projected) / (2 * sigma**2)
-        return log_weight - (tau**2 + sigma**2) / 2, {
-            "tau": (tau, 0),
-            "sigma": (sigma, 0),
-            "beta": (mean[:2], np.diag(covariance)[:2]),
-            "intercept": (intercepts @ mean, (intercepts @ covariance * intercepts).sum(1)),
-        }
+        variances = 1 / (values / sigma**2 + tau**-2)
+        means = variances * projected / sigma**2
+        log_weight = np.log(variances).sum() / 2 - size * np.log(tau) - rows * np.log(sigma)
+        log_weight -= (y @ y - means @ projected) / (2 * sigma**2) + (tau**2 + sigma**2) / 2
+        beta = vectors @ means, vectors**2 @ variances
+        return log_weight, {"tau": (tau, 0), "sigma": (sigma, 0), "beta": beta}
 
-    reference = _on_a_grid(given, np.geomspace(0.1, 0.9, 20), np.geomspace(0.62, 0.9, 16))
-    init = {"beta": np.zeros(2), "tau": 1.0, "sigma": 1.0, "z": np.zeros(groups)}
-    data, constraints = {"group": group, "x": x, "y": y}, {"tau": positive, "sigma": positive}
-    return Posterior(log_density, init, data, constraints, reference, derive)
-
-
-def beta_binomial(units=70):
-    """A rate for each unit, drawn from a beta distribution of unknown mean and concentration."""
-
-    def log_density(p, data):
-        a, b = p["mean"] * p["size"], (1 - p["mean"]) * p["size"]
-        prior = stats.gamma.logpdf(p["size"], 2, scale=5) + stats.beta.logpdf(p["rate"], a, b).sum()
-        misses = data["trials"] - data["hits"]
-        return prior + (data["hits"] * jnp.log(p["rate"]) + misses * jnp.log1p(-p["rate"])).sum()
-
-    rng = np.random.default_rng(2)
-    trials = rng.integers(15, 60, units)
-    hits = rng.binomial(trials, rng.beta(3, 9, units))
-
-    def given(mean, size):
-        a, b = mean * size + hits, (1 - mean) * size + trials - hits
-        evidence = (betaln(a, b) - betaln(mean * size, (1 - mean) * size)).sum()
-        rate = a / (a + b), a * b / (a + b) ** 2 / (a + b + 1)
-        moments = {"mean": (mean, 0), "size": (size, 0), "rate": rate}
-        return evidence + np.log(size) - size / 5, moments
-
-    reference = _on_a_grid(given, np.geomspace(0.14, 0.4, 40), np.geomspace(3, 60, 40))
-    init = {"mean": 0.5, "size": 1.0, "rate": np.full(units, 0.5)}
-    constraints = {"mean": unit_interval, "size": positive, "rate": unit_interval}
-    data = {"trials": 1.0 * trials, "hits": 1.0 * hits}
-    return Posterior(log_density, init, data, constraints, reference)
-
-
-def poisson_gamma(units=1500):
-    """A Poisson rate for each unit, drawn from a gamma distribution of unknown shape and mean."""
-
-    def log_density(p, data):
-        prior = -p["shape"] / 10 - p["mean"] / 10
-        prior += stats.gamma.logpdf(p["rate"], p["shape"], scale=p["mean"] / p["shape"]).sum()
-        return prior + (data["count"] * jnp.log(p["rate"]) - data["exposure"] * p["rate"]).sum()
-
-    rng = np.random.default_rng(3)
-    exposure = rng.uniform(1, 10, units)
-    count = rng.poisson(exposure * rng.gamma(4, 2 / 4, units))
-
-    def given(shape, mean):
-        a, b = shape + count, shape / mean + exposure
-        evidence = gammaln(a) - a * np.log(b) - gammaln(shape) + shape * np.log(shape / mean)
-        moments = {"shape": (shape, 0), "mean": (mean, 0), "rate": (a / b, a / b**2)}
-        return evidence.sum() - (shape + mean) / 10, moments
-
-    reference = _on_a_grid(given, np.geomspace(2.8, 5.8, 24), np.geomspace(1.8, 2.2, 24))
-    init = {"shape": 1.0, "mean": 1.0, "rate": np.ones(units)}
-    data = {"exposure": exposure, "count": 1.0 * count}
-    return Posterior(log_density, init, data, dict.fromkeys(init, positive), reference)
-
-
-def tall_logistic(rows=120_000, size=8):
-    """A logistic regression on correlated predictors. So many rows make Laplace's method exact."""
-
-    def log_density(p, data):
-        logits = data["X"] @ p["beta"]
-        prior = norm.logpdf(p["beta"], 0, 2.5).sum()
-        return prior + (data["y"] * logits - jax.nn.softplus(logits)).sum()
-
-    rng = np.random.default_rng(4)
-    predictors = rng.normal(size=(rows, size)) + 0.7 * rng.normal(size=(rows, 1))
-    predictors[:, 0] = 1
-    y = 1.0 * (rng.random(rows) < expit(predictors @ rng.normal(0, 0.5, size)))
-
-    beta = np.zeros(size)
-    for _ in range(8):
-        chance = expit(predictors @ beta)
-        precision = predictors.T * (chance * (1 - chance)) @ predictors + np.eye(size) / 2.5**2
-        beta += np.linalg.solve(precision, predictors.T @ (y - chance) - beta / 2.5**2)
-    reference = {"beta": (beta, np.sqrt(np.diag(np.linalg.inv(precision))))}
-    return Posterior(
-        log_density, {"beta": np.zeros(size)}, {"X": predictors, "y": y}, {}, reference
-    )
-
-
-def robust_regression(rows=250):
-    """A regression on unscaled predictors, with Student's errors of unknown degrees of freedom."""
-
-    def log_density(p, data):
-        prior = norm.logpdf(p["beta"], 0, 100).sum() + stats.gamma.logpdf(p["nu"], 2, scale=10)
-        return prior + stats.t.logpdf(data["y"], p["nu"], data["X"] @ p["beta"], p["sigma"]).sum()
-
-    rng = np.random.default_rng(5)
-    predictors = rng.normal([1, 40, 3, 0], [0, 12, 1, 0.2], (rows, 4))
-    y = predictors @ [5, 0.3, -2, 4] + 2 * rng.standard_t(3, rows)
-
-    def named(u):
-        return {"beta": u[..., :4], "sigma": np.exp(u[..., 4]), "nu": np.exp(u[..., 5])}
-
-    def by_numpy(u):
-        beta, sigma, nu = u[..., :4], np.exp(u[..., 4:5]), np.exp(u[..., 5:])
-        misfit = np.log1p(((y - beta @ predictors.T) / sigma) ** 2 / nu).sum(-1, keepdims=True)
-        each = gammaln((nu + 1) / 2) - gammaln(nu / 2) - np.log(sigma * nu**0.5)
-        total = rows * each - (nu + 1) / 2 * misfit + np.log(sigma * nu**2) - nu / 10
-        return total[..., 0] - (beta**2).sum(-1) / 2e4
-
-    reference = _by_importance(by_numpy, np.array([5, 0.3, -2, 4, 0.7, 1.1]), named)
-    init = {"beta": np.zeros(4), "sigma": 1.0, "nu": 1.0}
-    constraints = {"sigma": positive, "nu": positive}
+    reference = on_a_grid(given, np.geomspace(0.05, 0.5, 40), np.geomspace(0.5, 2.2, 40))
+    init = {"beta": np.zeros(size), "tau": 1.0, "sigma": 1.0}
+    constraints = {"tau": positive, "sigma": positive}
     return Posterior(log_density, init, {"X": predictors, "y": y}, constraints, reference)
-
-
-def ordinal(rows=300, size=5):
-    """An ordered logistic regression with five answers, of which the last is rare."""
-
-    def log_density(p, data):
-        below = jax.nn.sigmoid(p["cuts"] - (data["X"] @ p["beta"])[:, None])
-        chances = jnp.diff(below, axis=1, prepend=0.0, append=1.0)
-        prior = norm.logpdf(p["beta"], 0, 2).sum() + norm.logpdf(p["cuts"], 0, 5).sum()
-        return prior + jnp.log((chances * data["answer"]).sum(1)).sum()
-
-    rng = np.random.default_rng(6)
-    predictors, truth = rng.normal(0.5, 1, (rows, size)), rng.normal(0, 0.6, size)
-    latent = predictors @ truth + rng.logistic(size=rows)
-    cuts = np.quantile(latent, [0.2, 0.5, 0.8, 0.97])
-    answer = np.searchsorted(cuts, latent)
-
-    def named(u):
-        return {"beta": u[..., :size], "cuts": u[..., size:]}
-
-    def by_numpy(u):
-        beta, cuts = named(u).values()
-        edges = np.insert(cuts, [0, 4], [-np.inf, np.inf], axis=-1)
-        low, high = (expit(edges[..., answer + k] - beta @ predictors.T) for k in (0, 1))
-        likelihood = np.log(np.maximum(high - low, 1e-300)).sum(-1)
-        return likelihood - (beta**2).sum(-1) / 8 - (cuts**2).sum(-1) / 50
-
-    reference = _by_importance(by_numpy, np.r_[truth, cuts], named)
-    init = {"beta": np.zeros(size), "cuts": np.arange(4.0)}
-    data = {"X": predictors, "answer": np.eye(5)[answer]}
-    return Posterior(log_density, init, data, {"cuts": ordered}, reference)
-
-
-def _on_a_grid(given, first, second):
-    """Mix `given(a, b) -> log weight, {name: (mean, variance)}` over two geometric grids."""
-    log_weights, moments = zip(*(given(a, b) for a in first for b in second), strict=True)
-    weights = softmax(log_weights + np.log(np.outer(first, second)).ravel())
-    square = weights.reshape(len(first), len(second))
-    assert square[1:-1, 1:-1].sum() > 0.999, "the grid misses some mass"
-    return {
-        name: _mixed(weights, *map(np.array, zip(*(m[name] for m in moments), strict=True)))
-        for name in moments[0]
-    }
-
-
-def _by_importance(log_density, guess, named, draws=20_000):
-    found = scipy.optimize.minimize(lambda u: -log_density(u), guess, method="BFGS")
-    centre, steps = found.x, 1e-3 * np.eye(len(guess))
-    curvature = sum(
-        a * b * log_density(centre + a * steps[:, None] + b * steps)
-        for a in (1, -1)
-        for b in (1, -1)
-    )
-    shape = np.linalg.inv(-curvature / 4e-6)
-    for count in draws // 8, draws // 8, draws:
-        proposal = scipy.stats.multivariate_t(centre, shape, df=6, seed=count)
-        u = proposal.rvs(count)
-        weights = softmax(log_density(u) - proposal.logpdf(u))
-        centre, shape = weights @ u, np.cov(u.T, aweights=weights)
-    assert 1 / (weights**2).sum() > draws / 5, "the proposal is poor"
-    return {name: _mixed(weights, values, 0) for name, values in named(u).items()}
-
-
-def _mixed(weights, means, variances):
-    mean = weights @ means
-    return mean, np.sqrt(weights @ ((means - mean) ** 2 + variances))
 
 
 POSTERIORS = {
     build.__name__: build
-    for build in (
-        varying_intercepts,
-        beta_binomial,
-        poisson_gamma,
-        tall_logistic,
-        robust_regression,
-        ordinal,
-    )
+    for build in (negative_binomial, survival, growth_curve, gp_regression, multinomial, ridge)
 }

@@ -76,9 +76,9 @@ def nutpie_nuts(log_density, *, adaptation, draws=1000):
     """
     process = NutpieProcess()
     process.call(
-        "benchmarks.peers:start_nutpie", jax.config.jax_enable_x64, _export(jax.numpy.sum, 1)
+        "benchmarks.peers:start_nutpie", jax.config.jax_enable_x64, export(jax.numpy.sum, 1)
     )
-    exported = functools.cache(functools.partial(_export, log_density))
+    exported = functools.cache(functools.partial(export, log_density))
 
     def run(starts, seed):
         program = exported(starts.shape[1])
@@ -87,7 +87,7 @@ def nutpie_nuts(log_density, *, adaptation, draws=1000):
     return run
 
 
-def _export(log_density, size):
+def export(log_density, size):
     """The bytes of a program that returns the gradient with the value after it."""
 
     @jax.jit

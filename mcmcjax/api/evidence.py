@@ -12,11 +12,10 @@ from mcmcjax.api.bridge.proposal import Learned, Proposal
 from mcmcjax.api.fit import Fit
 from mcmcjax.api.model import Model, Source, traceable_models
 from mcmcjax.api.problems import SamplingError
-from mcmcjax.api.settings import checked_seed
+from mcmcjax.api.settings import generator
 from mcmcjax.core.arrays import PyTree, count_values, is_continuous, rebuild, take
 from mcmcjax.core.layout import Layout
 from mcmcjax.core.machine import one_blas_thread
-from mcmcjax.core.noise import seed_of
 from mcmcjax.core.precision import working_precision
 from mcmcjax.engine import loops
 from mcmcjax.engine.chains import Chains
@@ -52,8 +51,7 @@ def evidence(fit: Fit, seed: Any = None) -> MarginalLikelihood:
         fit: one without problems.
         seed: an int or a JAX key, for the proposal's draws. None for fresh entropy.
     """
-    seed = checked_seed(seed)
-    rng = np.random.default_rng(seed if isinstance(seed, int) else np.asarray(seed_of(seed)))
+    rng = generator(seed)
     _check(fit)
     model, positions = _model_and_positions(fit, rng)
     with working_precision(model.dtype), one_blas_thread():

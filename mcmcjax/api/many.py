@@ -9,7 +9,6 @@ import threading
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,10 +24,10 @@ from mcmcjax.api.describe import listing
 from mcmcjax.api.fit import UNFINISHED, Fit
 from mcmcjax.api.generative import summed_out
 from mcmcjax.api.model import Source
-from mcmcjax.api.problems import Interrupted, Kind, Problem, SamplingError, SamplingWarning
+from mcmcjax.api.problems import Interrupted, Kind, Problem, SamplingError, SamplingWarning, warn
 from mcmcjax.api.progress import is_watched
-from mcmcjax.api.sample import DEFAULT_ESS, as_target, sample
-from mcmcjax.api.settings import CPU_CHAINS, Length, Settings
+from mcmcjax.api.sample import as_target, sample
+from mcmcjax.api.settings import CPU_CHAINS, DEFAULT_ESS, Length, Settings
 from mcmcjax.api.starts import MANY_CHAINS, Starts, UnusableStart
 from mcmcjax.core.arrays import PyTree, count_values, is_continuous, take
 from mcmcjax.core.kernel import Kernel, check_kernel
@@ -83,8 +82,6 @@ def sample_many(
         seed: an int or a JAX key. None for fresh entropy, recorded as the first fit's `seed`.
     """
     deadline = Deadline(max_seconds)
-    if draws is not None and ess not in (DEFAULT_ESS, None):
-        raise ValueError("Give ess or draws, not both.")
     if kernel is not None:
         check_kernel(kernel)
     length = Length.checked(ess, draws, max_evaluations)
@@ -241,5 +238,4 @@ def _warn(fits: list[Fit]) -> None:
     if failed := [index for index, fit in enumerate(fits) if fit.problems]:
         lines = [f"{len(failed)} of {len(fits)} members have problems: {listing(failed, 20)}."]
         lines += (f"Member {index}: {fits[index].problems[0]}" for index in failed[:_SHOWN])
-        package = str(Path(__file__).parent)
-        warnings.warn("\n".join(lines), SamplingWarning, skip_file_prefixes=(package,))
+        warn("\n".join(lines))

@@ -11,11 +11,10 @@ import numpy as np
 from mcmcjax.api.describe import listing
 from mcmcjax.api.each_draw import each_draw, precision_of, random_words
 from mcmcjax.api.generative import GenerativeTarget
-from mcmcjax.api.settings import checked_seed
+from mcmcjax.api.settings import generator
 from mcmcjax.core.arguments import whole_number
 from mcmcjax.core.arrays import PyTree
 from mcmcjax.core.data import is_number_list, staged, unpack
-from mcmcjax.core.noise import seed_of
 from mcmcjax.core.precision import working_precision
 from mcmcjax.core.target import Target
 from mcmcjax.tracing.advice import explaining
@@ -35,7 +34,7 @@ def prior_predictive(target: Any, draws: int = 1000, seed: Any = None) -> dict[s
             "prior_predictive takes the result of mj.from_numpyro or mj.from_pymc, got a "
             f"{type(target).__name__}. A log density alone does not say how to draw its data."
         )
-    return target.prior(_generator(seed, _PRIOR), whole_number("draws", draws, minimum=1))
+    return target.prior(generator(seed, _PRIOR), whole_number("draws", draws, minimum=1))
 
 
 def posterior_predictive(
@@ -62,7 +61,7 @@ def posterior_predictive(
             "data= is for a function of yours, f(key, params, data). To predict an imported model "
             "at new inputs, import it with them and pass that as target=."
         )
-    model, rng = fitted if target is None else target, _generator(seed, _POSTERIOR)
+    model, rng = fitted if target is None else target, generator(seed, _POSTERIOR)
     _check_categories(fitted, target)
     with working_precision(precision_of(draws)):
         if isinstance(model, GenerativeTarget) and (function is None or target is not None):
@@ -143,9 +142,3 @@ def _accepts(function: Callable[..., Any], count: int) -> bool:
     except TypeError:
         return False
     return True
-
-
-def _generator(seed: Any, stream: int) -> np.random.Generator:
-    seed = checked_seed(seed)
-    entropy = seed if isinstance(seed, int) else np.asarray(seed_of(seed))
-    return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=(stream,)))

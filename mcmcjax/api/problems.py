@@ -1,6 +1,8 @@
 """How a run says that its draws cannot be trusted."""
 
 import dataclasses
+import warnings
+from pathlib import Path
 from typing import Any, Literal
 
 type Kind = Literal[
@@ -54,3 +56,8 @@ class Interrupted(KeyboardInterrupt):
 
 class SamplingWarning(UserWarning):
     """A run of a fixed length came back with a `Problem`."""
+
+
+def warn(message: str) -> None:
+    """A `SamplingWarning` that points at the user's own line."""
+    warnings.warn(message, SamplingWarning, skip_file_prefixes=(str(Path(__file__).parent),))

@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,10 +14,10 @@ from mcmcjax.api.fit import Fit
 from mcmcjax.api.generative import summed_out
 from mcmcjax.api.identity import identity
 from mcmcjax.api.model import Model, Source, traceable_models
-from mcmcjax.api.problems import Interrupted, SamplingError, SamplingWarning
+from mcmcjax.api.problems import Interrupted, SamplingError, warn
 from mcmcjax.api.progress import Progress
 from mcmcjax.api.sampler import Sampler
-from mcmcjax.api.settings import Length, Settings, default_chains
+from mcmcjax.api.settings import DEFAULT_ESS, Length, Settings, default_chains
 from mcmcjax.api.starts import Starts, UnusableStart
 from mcmcjax.api.storage import Storage
 from mcmcjax.core.arrays import PyTree, take
@@ -28,9 +26,6 @@ from mcmcjax.core.target import Target
 from mcmcjax.store import StoreError
 from mcmcjax.tracing.advice import explaining_runtime_errors, is_from_python_function
 from mcmcjax.tracing.target import least_chains
-
-_PACKAGE = str(Path(__file__).parent)
-DEFAULT_ESS = 1000
 
 
 def sample(
@@ -92,8 +87,6 @@ def sample(
         reparameterize: whether the warm-up may learn a nonlinear map, as for a hierarchical model.
     """
     deadline = Deadline(max_seconds)
-    if draws is not None and ess not in (DEFAULT_ESS, None):
-        raise ValueError("Give ess or draws, not both.")
     if kernel is not None:
         check_kernel(kernel)
     target = summed_out(as_target(log_density, data, constraints), kernel)
@@ -188,7 +181,7 @@ def _right_or_loud(fit: Fit, sampler: Sampler) -> Fit:
     if fit.problems and sampler.record.length != sampler.status.goal.wanted.draws:
         raise SamplingError("\n".join(map(str, fit.problems)), fit)
     for problem in fit.problems:
-        warnings.warn(str(problem), SamplingWarning, skip_file_prefixes=(_PACKAGE,))
+        warn(str(problem))
     return fit
 
 

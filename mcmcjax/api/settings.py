@@ -19,6 +19,7 @@ from mcmcjax.core.noise import seed_of
 CPU_CHAINS, ACCELERATOR_CHAINS = 16, 2048
 _WALKERS = 32
 _COSTLY_FOOTPRINT, _VALUES_THAT_FILL_A_DEVICE = 1 << 15, 1 << 25
+DEFAULT_ESS = 1000
 
 
 class Length(NamedTuple):
@@ -32,6 +33,8 @@ class Length(NamedTuple):
     def checked(cls, ess: Any, draws: Any, max_evaluations: Any) -> Self:
         if ess is None and draws is None:
             raise ValueError("Give a number for ess or for draws.")
+        if draws is not None and ess not in (DEFAULT_ESS, None):
+            raise ValueError("Give ess or draws, not both.")
         check_between("ess", ess, 0, np.inf)
         return cls(
             float(ess) if draws is None else None,
@@ -80,8 +83,7 @@ class Settings:
 
     def generator(self) -> np.random.Generator:
         """The source of all of a run's randomness."""
-        is_int = isinstance(self.seed, int)
-        return np.random.default_rng(self.seed if is_int else np.asarray(seed_of(self.seed)))
+        return generator(self.seed)
 
 
 def default_chains(footprint: int, devices: int, least: int = 1) -> int:
@@ -113,6 +115,13 @@ def python_budget(chains: int, dimension: int) -> int:
 
 def _optional_count(name: str, value: Any, minimum: int) -> int | None:
     return None if value is None else whole_number(name, value, minimum)
+
+
+def generator(seed: Any, *stream: int) -> np.random.Generator:
+    """NumPy's generator for an int, a key or None. Each `stream` is independent of the others."""
+    seed = checked_seed(seed)
+    entropy = seed if isinstance(seed, int) else np.asarray(seed_of(seed))
+    return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=stream))
 
 
 def checked_seed(seed: Any) -> Any:

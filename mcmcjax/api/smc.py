@@ -3,9 +3,7 @@
 import dataclasses
 import math
 import time
-import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,7 +14,7 @@ from mcmcjax.api.fit import Cost, Fit, axes_of
 from mcmcjax.api.generative import summed_out
 from mcmcjax.api.model import Source, traceable_models
 from mcmcjax.api.particles import Particles, particle_kernel
-from mcmcjax.api.problems import SamplingError, SamplingWarning
+from mcmcjax.api.problems import SamplingError, warn
 from mcmcjax.api.progress import Progress
 from mcmcjax.api.reference import Reference
 from mcmcjax.api.sample import as_target
@@ -33,7 +31,6 @@ from mcmcjax.tracing.advice import explaining_runtime_errors
 # With no count given, a run whose islands disagree is repeated with the next of these.
 _PARTICLES, _PARTICLES_FOR_PYTHON = (4096, 16384, 65536), (1024, 4096, 16384)
 _ISLANDS, _LEAST_PARTICLES = range(16, 26), 64
-_PACKAGE = str(Path(__file__).parent)
 
 
 def smc(
@@ -92,7 +89,7 @@ def smc(
     if problems and (particles is None or run.beta < 1):
         raise SamplingError("\n".join(map(str, problems)), fit)
     for problem in problems:
-        warnings.warn(str(problem), SamplingWarning, skip_file_prefixes=(_PACKAGE,))
+        warn(str(problem))
     return fit
 
 
