@@ -120,7 +120,7 @@ def row(results, posterior):
         shares and f"{min(shares):.1%} to {max(shares):.1%}",
         median(OURS, "divergences") or 0,
     ]
-    for field, best in ("ess_per_gradient", max), ("cold_seconds", min):
+    for field, best in ("ess_per_gradient", max), ("ess_per_second", max), ("cold_seconds", min):
         figures = [(value, peer) for peer in PEERS if (value := median(peer, field))]
         own, (value, peer) = median(OURS, field), best(figures, default=(None, None))
         lead = own and value and f"{cell(own / value if best is max else value / own)}×"
@@ -149,7 +149,8 @@ def main():
                 case, options.seeds, lambda case, known=known: measure(case, known, options.timeout)
             )
     headings = ["Posterior", "Outcomes", "Below the scales' 5% quantiles", "Divergences"]
-    headings += ["ESS a gradient", "Best peer", "Lead", "Cold seconds", "Best peer", "Lead"]
+    for measure in "ESS a gradient", "ESS a second", "Cold seconds":
+        headings += [measure, "Best peer", "Lead"]
     headings += ["Gradients", "Non-centred"]
     print(
         markdown(headings, [row(results, name) for name in names if results.where(posterior=name)])
