@@ -9,6 +9,12 @@ from conftest import assert_mean, assert_normal, standard_normal
 import mcmcjax as mj
 from mcmcjax.adaptation import frequency
 from mcmcjax.api import goal, settings
+from mcmcjax.api.survey import survey
+from mcmcjax.core.euclidean import Point
+from mcmcjax.core.layout import Layout
+from mcmcjax.core.preconditioner import Dense
+from mcmcjax.engine.blocks import Rows
+from mcmcjax.engine.evidence import Block
 
 
 def test_near_a_normal_one_gradient_gives_about_one_draw():
@@ -124,3 +130,13 @@ def test_a_run_goes_on_while_an_sd_is_unsure_but_not_for_ever():
 
     assert 1 <= lengthened(jax.random.normal) < 2
     assert 3 <= lengthened(jax.random.cauchy) < 6
+
+
+def test_the_search_for_modes_is_centred_on_a_narrow_ridge():
+    rng = np.random.default_rng(0)
+    factor = np.linalg.qr(rng.normal(size=(12, 12)))[0] * np.geomspace(1e-4, 1, 12)
+    x = rng.normal(size=(64, 16, 12)) @ factor.T
+    rows = Rows(Point(x, np.zeros((64, 16)), None, Layout.of(x[0, 0])), mj.Info(x[..., 0]))
+    centre = survey._centre(Block(rows, 64), Dense(factor))
+    # The median of 512 standard normals has a standard error of 0.055.
+    assert np.abs(np.linalg.solve(factor, centre)).max() < 5 * 0.055

@@ -249,3 +249,13 @@ def in_batches(function, x):
     """With one shape, so that it compiles once."""
     padded = np.resize(x, (-(-len(x) // 64), 64, x.shape[1]))
     return np.concatenate([function(batch) for batch in padded])[: len(x)]
+
+
+def test_no_field_map_where_trajectories_are_short_anyway():
+    def log_density(p):
+        effects = p["mean"] + p["effects"]
+        return standard_normal(p["effects"]) + norm.logpdf(p["mean"]) + standard_normal(effects)
+
+    fit = mj.sample(log_density, {"mean": 0.0, "effects": np.zeros(300)}, seed=1)
+    assert_normal(fit.draws["mean"], 0, (1 + 300 / 2) ** -0.5)
+    assert not isinstance(fit.kernel, Reparameterized)

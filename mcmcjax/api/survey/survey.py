@@ -102,7 +102,7 @@ class Survey(NamedTuple):
             centre, covariance = heaviest.means, Dense(heaviest.factors)
         else:
             covariance = cast_floats(fetch(chains.kernel.covariance), float)
-            centre = _centre(backend.get(_many_draws, block).x.astype(float), covariance)
+            centre = backend.get(_centre, block, chains.kernel.covariance).astype(float)
         frame = _Frame(centre, covariance)
 
         evaluate = functools.partial(
@@ -250,19 +250,16 @@ def _unexplained(block: Block, mixture: Mixture) -> Landmarks:
     return highest.plus(points.marked(is_odd, excess))
 
 
-def _centre(x: np.ndarray, covariance: Preconditioner) -> np.ndarray:
-    """The median of the whitened points. That of correlated coordinates may lie off their ridge."""
-    with one_blas_thread():
-        return np.asarray(x[0] + covariance.forward(np.median(covariance.inverse(x - x[0]), 0)))
+def _centre(block: Block, covariance: Preconditioner) -> Array:
+    """The median of the whitened draws. That of correlated coordinates may lie off their ridge."""
+    x = _some_draws(block, _CENTRE_DRAWS).x
+    return x[0] + covariance.forward(namespace(x).median(covariance.inverse(x - x[0]), 0))
 
 
-def _draws(count: int, block: Block) -> Landmarks:
+def _some_draws(block: Block, count: int = _DRAWS) -> Landmarks:
     chains = block.rows.infos.acceptance_rate.shape[1]
     rows = namespace(block).arange(count) * block.steps // count
     return take(_points(block), (rows, np.arange(count) * max(chains // count, 1) % chains))
-
-
-_some_draws, _many_draws = (functools.partial(_draws, count) for count in (_DRAWS, _CENTRE_DRAWS))
 
 
 def _points(block: Block) -> Landmarks:
