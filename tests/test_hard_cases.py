@@ -251,3 +251,12 @@ def test_a_column_of_text_compares_as_it_does_in_pandas():
     frame = pd.DataFrame({"sex": list("FMF"), "y": [1.0, 50.0, 2.0]})
     target = mj.Target(lambda x, data: x * (data.y * (data.sex == "F")).sum(), data=frame)
     assert jax.jit(lambda target: target(1.0))(target) == 3
+
+
+def test_a_scale_without_its_constraint_is_named_as_the_likely_cause():
+    def log_density(p):
+        return -((p["effects"] / p["tau"]) ** 2).sum() / 2 - 9 * jnp.log(p["tau"]) - p["tau"]
+
+    with pytest.warns(mj.SamplingWarning, match="does not declare"):
+        init = {"tau": 1.0, "effects": np.zeros(9)}
+        mj.sample(log_density, init, kernel=mj.RandomWalk(), draws=100, seed=1)

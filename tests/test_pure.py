@@ -14,6 +14,7 @@ from mcmcjax.core import precision
 from mcmcjax.core.kernel import Population
 from mcmcjax.core.preconditioner import Dense, Diagonal, LowRank
 from mcmcjax.core.transform import Composed, Transformed
+from mcmcjax.engine import loops
 from mcmcjax.tracing.jaxprs import equations
 
 KEY = jax.random.key(0)
@@ -239,3 +240,18 @@ def test_run_on_several_cores_gives_the_draws_of_one(kernel, monkeypatch):
 
 def normal_leaves(position):
     return standard_normal(position["a"])
+
+
+@pytest.mark.parametrize("most_rows", [1000, 20, 4])
+def test_thinning_hides_no_divergence(most_rows, monkeypatch):
+    monkeypatch.setattr(loops, "cached_rows", lambda _: most_rows)
+    kernel, key = mj.HMC(step_size=0.9, num_steps=4), jax.random.key(0)
+
+    def quartic(x):
+        return -(x**4).sum() / 4
+
+    _, states = mj.warmup(key, kernel, quartic, np.zeros((most_rows % 7 + 3, 1), np.float32), 0)
+    each = mj.run(key, kernel, quartic, states, 77)[2]["diverging"]
+    thinned = mj.run(key, kernel, quartic, states, 7, thin=11)[2]["diverging"]
+    assert 0 < thinned.mean() < 1
+    np.testing.assert_array_equal(thinned, each.reshape(-1, 7, 11).any(-1))

@@ -136,7 +136,8 @@ def run(
     Draws are unconstrained positions with axes (chain, draw, ...); `target.constrain` maps them.
 
     Args:
-        thin: keep one transition in this many, so that there are `steps * thin` in all.
+        thin: keep one transition in this many, so that there are `steps * thin` in all. The stat
+            `diverging` is true if any transition since the last draw diverged.
         observe: `params -> pytree`, of constrained values, to record in place of the positions.
         devices: some of `jax.devices()`, or how many. None leaves the chains where they are.
     """

@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import reprlib
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -155,7 +156,9 @@ def check_kernel(kernel: Any) -> None:
     if isinstance(kernel, type) and issubclass(kernel, Kernel):
         raise TypeError(f"kernel must be an instance: write {kernel.__name__}().")
     if not isinstance(kernel, Kernel):
-        raise TypeError(f"kernel must be an mj.Kernel, such as mj.HMC(), got {kernel!r}.")
+        raise TypeError(
+            f"kernel must be an mj.Kernel, such as mj.HMC(), got {reprlib.repr(kernel)}."
+        )
 
 
 def accept(key: Array, log_ratio: Array, proposal: Any, current: Any) -> tuple[Any, Info]:

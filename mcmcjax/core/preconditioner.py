@@ -147,5 +147,8 @@ def from_covariance(covariance: PyTree) -> Preconditioner:
             correlation = values / np.sqrt(np.outer(np.diag(values), np.diag(values)))
         symmetric = np.allclose(correlation, correlation.T, atol=1e-4)
         if not (symmetric and np.diag(values).min() > 0 and np.linalg.eigvalsh(correlation)[0] > 0):
-            raise ValueError("covariance must be symmetric and positive definite.")
+            raise ValueError(
+                "covariance must be symmetric and positive definite. If it is so but for "
+                "round-off, add a small multiple of the identity, such as 1e-8 of its diagonal."
+            )
     return Dense(xp.linalg.cholesky(values))

@@ -184,6 +184,6 @@ def _unconstrain(name: str, constraint: Constraint, x: Array) -> Array:
     if np.shape(restored) != shape:
         raise ValueError(f"The bounds of {name} do not fit its shape {shape}.")
     if not (np.isfinite(u).all() and constraint.is_same(restored, x).all()):
-        value = np.array2string(np.asarray(x), threshold=12, precision=4)
+        value = np.array2string(np.asarray(x), threshold=12, precision=4).removesuffix(".")
         raise ValueError(f"{name} must be {constraint.requirement}, but is {value}.")
     return u

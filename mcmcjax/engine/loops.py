@@ -98,7 +98,12 @@ def draw(
         # The first block of a period may be short, and the next overwrites its spare rows.
         steps = (period - 1 - done % period) % length + 1 if period % length else None
         chains, rows = sampling_block(chains, target, steps, length=length, fuses=on_accelerator)
-        new = kept(take(rows, slice(min(thin, length) - 1, None, thin)))
+        values, stats = new = kept(take(rows, slice(min(thin, length) - 1, None, thin)))
+        if thin > 1 and "diverging" in stats:
+            diverged = _any_diverged(Block(rows, length if steps is None else steps), thin, length)
+            if length < thin:
+                diverged |= (done % thin > 0) & record[1]["diverging"][:, done // thin, None]
+            new = values, stats | {"diverging": diverged}
         record = jax.tree.map(
             lambda old, new: lax.dynamic_update_slice_in_dim(old, new, done // thin, 1), record, new
         )
@@ -113,3 +118,9 @@ def draw(
             0, blocks, one_block, (chains, chains.sharding.place(record, 0))
         )
     return chains.states, *record
+
+
+def _any_diverged(block: Block, thin: int, length: int) -> Array:
+    """For each chain and kept draw, whether any of the block's transitions up to it diverged."""
+    diverged = (block.faults() == int(Fault.ENERGY_ERROR))[:length]
+    return diverged.reshape(-1, min(thin, length), diverged.shape[1]).any(1).T

@@ -99,7 +99,9 @@ def _not_converged(health: Health, stopped_by: str) -> Problem:
             "nearer the target, such as the prior.",
         )
     names = names_of(health, health.failing)
-    factor = f", about {health.growth:.2g} times," if 1.05 < health.growth < 1e4 else ""
+    factor = (
+        f", about {float(f'{health.growth:.2g}'):g} times," if 1.05 < health.growth < 1e4 else ""
+    )
     return Problem(
         "not_converged",
         f"Not converged in {names} within {stopped_by}: {health}, where R-hat must be below "
@@ -110,6 +112,11 @@ def _not_converged(health: Health, stopped_by: str) -> Problem:
 
 def _likely_cause(health: Health) -> str:
     tally = health.record.tally
+    if (outside := tally.faults[Fault.NAN_DENSITY]) > tally.faults[Fault.ENERGY_ERROR]:
+        return (
+            f"The log density was NaN at {outside:,} proposals, so the likely cause is a bound "
+            "that `constraints` does not declare, such as mj.constraints.positive for a scale."
+        )
     if tally.faults[Fault.ENERGY_ERROR] or tally.in_long_streaks:
         return (
             "Some trajectories diverged or stuck, so the likely cause is a funnel: a scale that "
@@ -119,7 +126,9 @@ def _likely_cause(health: Health) -> str:
     if (steps := tally.evaluations / max(tally.steps, 1)) > _LONG_TRAJECTORY:
         return (
             f"A transition takes {steps:.0f} evaluations, so the likely cause is a curved ridge or "
-            "a funnel: a scale of many effects, or parameters that the data only inform together."
+            "a funnel: a scale of many effects, or parameters that the data only inform together. "
+            "A prior of 1/scale makes such a posterior improper. If the density has jumps, use "
+            "kernel=mj.Slice()."
         )
     return (
         "Chains that sit apart mean separate modes, which `starts=` on the best one avoids. Chains "
