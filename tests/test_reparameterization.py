@@ -14,6 +14,8 @@ from scipy import stats
 import mcmcjax as mj
 from mcmcjax.adaptation import field
 from mcmcjax.adaptation.training import Points
+from mcmcjax.adaptation.scales import find_scales
+from mcmcjax.adaptation.training import Points
 from mcmcjax.adaptation.triangular import Learned, Need, learn
 from mcmcjax.core.preconditioner import Diagonal
 from mcmcjax.kernels.reparameterized import Reparameterized
@@ -259,3 +261,14 @@ def test_no_field_map_where_trajectories_are_short_anyway():
     fit = mj.sample(log_density, {"mean": 0.0, "effects": np.zeros(300)}, seed=1)
     assert_normal(fit.draws["mean"], 0, (1 + 300 / 2) ** -0.5)
     assert not isinstance(fit.kernel, Reparameterized)
+
+
+def test_an_effect_that_lies_at_its_mean_still_joins_its_group(x64):
+    rng = np.random.default_rng(0)
+    x = np.hstack([v := rng.normal(size=(128, 1)), np.exp(v / 2) * rng.normal(size=(128, 9))])
+    x[:, 3] *= 1e-9
+    slopes = jax.jit(jax.vmap(jax.grad(funnel)))
+    draws = Points(x, np.asarray(slopes(x)), np.arange(128) > 63)
+    with np.errstate(all="ignore"):
+        (scale,) = find_scales(lambda x: np.asarray(slopes(x)), draws, 0.0)
+    assert (scale.scale, scale.members.tolist()) == (0, list(range(1, 10)))

@@ -69,7 +69,9 @@ def find_scales(gradients: Gradients, draws: Points, least_sd: float) -> list[Sc
             grows = (abs(growth - size) < _TOLERANCE).all(0) & ~(is_offset & (size < 1))
             falls = (abs(fall - size) < 2 * _TOLERANCE).all(0) & fades
             falls = falls.any(1, keepdims=True) & fades
-            members = np.where(grows[:, None], is_changed, falls)
+            # An effect that happens to be near its mean changes little, but grows at the same rate.
+            keeps_pace = (abs(np.log(changes[1:] / changes[:-1]) / 2 - size) < _TOLERANCE).all(0)
+            members = np.where(grows[:, None], is_changed | keeps_pace, falls)
             found += [
                 Scale(int(tried[row]), sign * size, np.flatnonzero(members[row]), bool(grows[row]))
                 for row in np.flatnonzero(members.any(1))
