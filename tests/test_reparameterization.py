@@ -13,7 +13,6 @@ from scipy import stats
 
 import mcmcjax as mj
 from mcmcjax.adaptation import field
-from mcmcjax.adaptation.training import Points
 from mcmcjax.adaptation.scales import find_scales
 from mcmcjax.adaptation.training import Points
 from mcmcjax.adaptation.triangular import Learned, Need, learn
