@@ -126,7 +126,7 @@ def _for_a_field(
     rng: np.random.Generator,
 ) -> Learned | None:
     found = field.fit(gradients, draws, is_scalar, present, rng)
-    return found and Learned(found, [])
+    return Learned(found, []) if found else None
 
 
 def _is_finite(transform: Transform, x: np.ndarray) -> bool:

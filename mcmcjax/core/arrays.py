@@ -35,7 +35,8 @@ def is_traced(*trees: PyTree) -> bool:
 
 def is_continuous(leaf: Any) -> bool:
     """Whether a leaf holds floating-point numbers."""
-    return _is_floating(getattr(leaf, "dtype", type(leaf)))
+    dtype: Any = getattr(leaf, "dtype", type(leaf))
+    return _is_floating(dtype)
 
 
 @functools.cache
