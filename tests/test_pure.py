@@ -9,10 +9,12 @@ from conftest import assert_mean, assert_normal, standard_normal
 from jax.scipy.stats import norm
 
 import mcmcjax as mj
+from mcmcjax.api import cores, placement, pure
 from mcmcjax.core import precision
 from mcmcjax.core.kernel import Population
 from mcmcjax.core.preconditioner import Dense, Diagonal, LowRank
 from mcmcjax.core.transform import Composed, Transformed
+from mcmcjax.engine import loops
 from mcmcjax.tracing.jaxprs import equations
 
 KEY = jax.random.key(0)
@@ -218,3 +220,38 @@ def test_transforms_compose_and_know_their_jacobian(x64):
     np.testing.assert_allclose(transform.inverse(transform.forward(z)), z)
     density = Transformed(standard_normal, transform)
     assert density(z) == pytest.approx(float(standard_normal(transform.forward(z)) + expected))
+
+
+@pytest.mark.parametrize("kernel", [mj.MALA(), mj.HMC(trajectory_length=1.5, persistence=0.5)])
+def test_run_on_several_cores_gives_the_draws_of_one(kernel, monkeypatch):
+    starts = {"a": np.random.default_rng(0).normal(size=(203, 120)).astype(np.float32)}
+    _, states = mj.warmup(jax.random.key(0), kernel, normal_leaves, starts, 0)
+    widths, over_cores = [], pure.over_cores
+    monkeypatch.setattr(pure, "over_cores", lambda *a: widths.append(a[2].width) or over_cores(*a))
+    results = []
+    for count in 1, 3:
+        for module in cores, placement:
+            monkeypatch.setattr(module, "count_cores", lambda count=count: count)
+        results.append(mj.run(jax.random.key(1), kernel, normal_leaves, states, 30, thin=2))
+    assert widths == [68]
+    assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(results[1]))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(1.0 * a, 1.0 * b, 1e-3, 1e-3), *results)
+
+
+def normal_leaves(position):
+    return standard_normal(position["a"])
+
+
+@pytest.mark.parametrize("most_rows", [1000, 20, 4])
+def test_thinning_hides_no_divergence(most_rows, monkeypatch):
+    monkeypatch.setattr(loops, "cached_rows", lambda _: most_rows)
+    kernel, key = mj.HMC(step_size=0.9, num_steps=4), jax.random.key(0)
+
+    def quartic(x):
+        return -(x**4).sum() / 4
+
+    _, states = mj.warmup(key, kernel, quartic, np.zeros((most_rows % 7 + 3, 1), np.float32), 0)
+    each = mj.run(key, kernel, quartic, states, 77)[2]["diverging"]
+    thinned = mj.run(key, kernel, quartic, states, 7, thin=11)[2]["diverging"]
+    assert 0 < thinned.mean() < 1
+    np.testing.assert_array_equal(thinned, each.reshape(-1, 7, 11).any(-1))

@@ -1,7 +1,7 @@
-"""What an importer tells of a model: its variables, its density, and how to simulate it."""
+"""What each importer provides for a model: its variables, its density, and how to simulate it."""
 
 import dataclasses
-from typing import Any
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -52,11 +52,11 @@ class Joint(Module):
 
     def __call__(self, params: Values) -> Array:
         """The log density of the parameters, with the Jacobians of the transformed variables."""
-        raise NotImplementedError
+        return functools.reduce(jnp.add, map(jnp.sum, self.terms(params).values()))
 
-    def categories(self) -> dict[str, list[Any]]:
-        """Those of each categorical column among the model's data."""
-        return {}
+    def inputs(self) -> Values:
+        """A NumPyro model's arguments or a PyMC model's `pm.Data`, by name and as given."""
+        raise NotImplementedError
 
     def terms(self, params: Values) -> Values:
         """Each variable's share of the log density."""
@@ -74,7 +74,7 @@ class Joint(Module):
         return terms, {name: terms[name] for name, _ in self.variables.observed}
 
     def data(self, params: Values) -> Values:
-        """The observed values and the other data that have a name, under a trace."""
+        """The observed values and the other named data, in a form that JAX can trace."""
         raise NotImplementedError
 
     def named_data(self, params: Values) -> Data:
@@ -101,7 +101,7 @@ class Joint(Module):
         names: list[str],
         keeps_data: bool,
     ) -> Values:
-        """Some variables, when all are drawn from their parents but the latent ones given.
+        """The variables in `names` from a forward run, with the latent ones in `given` fixed.
 
         `given` and the result have the leading axes `shape`. With `keeps_data`, the observed
         variables are given too, as they are in a model that sets some `obs` to None.

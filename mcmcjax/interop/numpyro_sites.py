@@ -1,10 +1,7 @@
 """What sites a NumPyro model has, found by tracing it without running it."""
 
-import contextlib
 import dataclasses
-import linecache
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,12 +21,12 @@ from mcmcjax.core.data import as_array
 from mcmcjax.interop.bounds import integer_between, real_between
 from mcmcjax.interop.evaluation import compiled
 from mcmcjax.interop.joint import Variables
+from mcmcjax.interop.numpyro_errors import naming, quoting_the_statement
 from mcmcjax.interop.numpyro_observations import check_observed, was_given_none
 
 type Site = dict[str, Any]
 
-STEP = "_scan_current_index"  # the key in a site's `infer`, inside `scan`
-_LIBRARIES = ("mcmcjax", "numpyro", "jax", "numpy", "scipy", "pandas", "contextlib")
+SCAN_STEP = "_scan_current_index"  # the key in a site's `infer`, inside `scan`
 _SIDES = {"lower_bound": -np.inf, "upper_bound": np.inf}
 _BETWEEN_BOUNDS = (supports.interval, supports.greater_than, supports.less_than)
 _EQUIVALENTS = {
@@ -58,7 +55,7 @@ class Sites:
     deterministic: tuple[str, ...]
     dims: dict[str, list[str]]
     variables: Variables
-    flaw: str  # why the model can only predict
+    why_not_sampled: str  # if not empty, the model serves only for predictions
 
 
 def is_latent(site: Site) -> bool:
@@ -69,22 +66,12 @@ def is_observed(site: Site) -> bool:
     return site["type"] == "sample" and site["is_observed"]
 
 
-def is_datum(site: Site) -> bool:
-    """Whether a site is observed, and is no `numpyro.factor`."""
+def holds_data(site: Site) -> bool:
+    """Whether a site is observed, and is not a `numpyro.factor`."""
     return is_observed(site) and not site["infer"].get("is_auxiliary")
 
 
-@contextlib.contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Add a site's name to the error that NumPyro or JAX raises for it."""
-    try:
-        yield
-    except Exception as error:
-        _add_to_message(error, f"This is at the site {name!r}.")
-        raise
-
-
-def survey(run: Callable[[], Any]) -> Sites:
+def find_sites(run: Callable[[], Any]) -> Sites:
     """The sites of the model that `run` calls."""
     trace: dict[str, Any] = {}
     bounds: dict[tuple[str, str], Any] = {}
@@ -94,10 +81,10 @@ def survey(run: Callable[[], Any]) -> Sites:
         def substitute(site: Site) -> Array | None:
             if is_latent(site) and was_given_none():
                 given_none.add(site["name"])
-            return _any_value(stand_in, site, site["name"] in given_none)
+            return _placeholder(stand_in, site, site["name"] in given_none)
 
         model = _NoDrawsInLoops(handlers.substitute(run, substitute_fn=substitute))
-        with _quoting_the_statement():
+        with quoting_the_statement():
             trace.update(handlers.trace(model).get_trace())
         for site in filter(is_observed, trace.values()):
             check_observed(site)
@@ -107,15 +94,15 @@ def survey(run: Callable[[], Any]) -> Sites:
         return {key: bound for key, bound in bounds.items() if is_traced(bound)}
 
     jaxpr, outputs = jax.make_jaxpr(traced_bounds, return_shape=True)(0.0)
-    # A bound that only the data decide is worked out now. One that a latent value moves is unknown.
-    moves = dict(zip(sorted(outputs), _depend_on_last_input(jaxpr.jaxpr), strict=True))
-    fixed = [key for key in moves if not moves[key]]
+    # A bound that depends only on data is computed now. One that depends on a latent becomes None.
+    is_random = dict(zip(sorted(outputs), _depend_on_last_input(jaxpr.jaxpr), strict=True))
+    fixed = [key for key in is_random if not is_random[key]]
 
     def fixed_bounds() -> dict[tuple[str, str], Array]:
         values = jax.extend.core.jaxpr_as_fun(jaxpr)(0.0)
-        return {key: value for key, value in zip(moves, values, strict=True) if key in fixed}
+        return {key: value for key, value in zip(is_random, values, strict=True) if key in fixed}
 
-    bounds |= dict.fromkeys(moves) | (compiled(fixed_bounds)() if fixed else {})
+    bounds |= dict.fromkeys(is_random) | (compiled(fixed_bounds)() if fixed else {})
     return Sites(
         latent={
             name: _latent(site, *(bounds[name, side] for side in _SIDES))
@@ -125,7 +112,10 @@ def survey(run: Callable[[], Any]) -> Sites:
         deterministic=tuple(n for n, site in trace.items() if site["type"] == "deterministic"),
         dims=_dims(trace),
         variables=_variables(trace, given_none),
-        flaw=next((_fixed_total(name) for name, site in trace.items() if _has_total(site)), ""),
+        why_not_sampled=next(
+            (_count_vector_message(name) for name, site in trace.items() if _is_count_vector(site)),
+            "",
+        ),
     )
 
 
@@ -134,58 +124,26 @@ def _variables(trace: dict[str, Site], given_none: set[str]) -> Variables:
     return Variables(
         latent=tuple((name, jnp.shape(site["value"])) for name, site in latent.items()),
         observed=tuple(
-            (name, as_array(site["value"]).shape) for name, site in trace.items() if is_datum(site)
+            (name, as_array(site["value"]).shape)
+            for name, site in trace.items()
+            if holds_data(site)
         ),
         discrete=tuple(name for name, site in latent.items() if site["fn"].support.is_discrete),
         enumerated=tuple(name for name, site in latent.items() if site["infer"].get("enumerate")),
-        series=tuple(name for name, site in latent.items() if STEP in site["infer"]),
+        series=tuple(name for name, site in latent.items() if SCAN_STEP in site["infer"]),
         given_none=tuple(name for name in latent if name in given_none),
         imputed=tuple(name for name in trace if f"{name}_unobserved" in latent),
         unsimulated=tuple(
             f"the factor {name!r}"
             for name, site in trace.items()
-            if is_observed(site) and not is_datum(site)
+            if is_observed(site) and not holds_data(site)
         ),
         has_float64=jax.enable_x64.value,
     )
 
 
-@contextlib.contextmanager
-def _quoting_the_statement() -> Iterator[None]:
-    """A distribution fails before its site has a name, so the message quotes the model's line."""
-    try:
-        yield
-    except Exception as error:
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        lines = traceback.extract_tb(error.__traceback__)
-        packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
-        own = [line for line, name in zip(lines, packages, strict=True) if name not in _LIBRARIES]
-        if own and packages[-1] != "mcmcjax":
-            _add_to_message(error, f"This is at: {_statement(own[-1])}")
-        raise
-
-
-def _statement(line: traceback.FrameSummary) -> str:
-    """The line, from the `sample(` before it if the call is spread over several."""
-    last = line.lineno or 0
-    before = [linecache.getline(line.filename, n).strip() for n in range(last - 3, last + 1)]
-    for start in reversed(range(len(before))):
-        text = " ".join(before[start:])
-        opened = " ".join(before[start:-1])
-        if "sample(" in before[start] and (not opened or opened.count("(") > opened.count(")")):
-            return text
-    return before[-1] or f"{line.filename}, line {last}"
-
-
-def _add_to_message(error: Exception, sentence: str) -> None:
-    if len(error.args) == 1 and str(error) == error.args[0]:
-        error.args = (f"{error} {sentence}",)
-    else:
-        error.add_note(sentence)
-
-
 class _NoDrawsInLoops(Messenger):
-    """A plate inside `scan` is hidden from handlers, and shows only by asking for a key."""
+    """Refuses subsampling in `scan`, where handlers see only the plate's request for a key."""
 
     depth = 0
 
@@ -201,7 +159,7 @@ class _NoDrawsInLoops(Messenger):
         self.depth -= msg["type"] == "control_flow"
 
 
-def _any_value(stand_in: Array, site: Site, is_response: bool) -> Array | None:
+def _placeholder(stand_in: Array, site: Site, is_response: bool) -> Array | None:
     """A value of the right shape for a latent site. What cannot be sampled is refused."""
     name = site["name"]
     if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
@@ -216,19 +174,19 @@ def _any_value(stand_in: Array, site: Site, is_response: bool) -> Array | None:
         distribution = distribution.base_dist
     if isinstance(distribution, distributions.Delta):
         raise ValueError(f"The site {name!r} is a Delta. Record it with numpyro.deterministic.")
-    if _has_total(site) and not is_response:
-        raise ValueError(_fixed_total(name))
+    if _is_count_vector(site) and not is_response:
+        raise ValueError(_count_vector_message(name))
     if support is supports.complex:
         raise ValueError(f"The latent site {name!r} is complex. Sample its two parts as reals.")
     value = jnp.broadcast_to(stand_in, site["fn"].shape(site["kwargs"]["sample_shape"]))
     return value.astype(int if support.is_discrete else float)
 
 
-def _has_total(site: Site) -> bool:
+def _is_count_vector(site: Site) -> bool:
     return is_latent(site) and _support(site).is_discrete and _support(site).event_dim > 0
 
 
-def _fixed_total(name: str) -> str:
+def _count_vector_message(name: str) -> str:
     return (
         f"The latent site {name!r} is a vector of counts with a fixed total, which moves of "
         "one entry cannot change. Write it as a sequence of binomials, or sum it out."
