@@ -8,7 +8,7 @@ from benchmarks import catalogue
 from benchmarks.comparison import contest
 
 COLOURS = dict(zip(catalogue.GROUPS, ("tab:blue", "tab:orange"), strict=True))
-TICKS = 0.5, 1, 2, 5, 10, 20
+TICKS = 0.25, 1, 4, 16
 
 
 def draw_leads(results, measures, path):

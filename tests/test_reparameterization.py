@@ -16,7 +16,10 @@ from mcmcjax.adaptation import field
 from mcmcjax.adaptation.scales import find_scales
 from mcmcjax.adaptation.training import Points
 from mcmcjax.adaptation.triangular import Learned, Need, learn
+from mcmcjax.adaptation.window import Phase
+from mcmcjax.api.reparameterization import Searches
 from mcmcjax.core.preconditioner import Diagonal
+from mcmcjax.engine.schedule import Schedule
 from mcmcjax.kernels.reparameterized import Reparameterized
 
 POSITIVE = {"s": mj.constraints.positive}
@@ -271,3 +274,13 @@ def test_an_effect_that_lies_at_its_mean_still_joins_its_group(x64):
     with np.errstate(all="ignore"):
         (scale,) = find_scales(lambda x: np.asarray(slopes(x)), draws, 0.0)
     assert (scale.scale, scale.members.tolist()) == (0, list(range(1, 10)))
+
+
+def test_a_long_burn_in_replaces_its_map_and_the_new_one_is_still_refitted():
+    start = Schedule.of(None)
+    burning_in = start._replace(elapsed=np.int32(90)), start._replace(elapsed=np.int32(108))
+    tuning = start._replace(phase=np.int32(Phase.TUNE))
+    assert Searches(maps=1, failures=0).is_due(*burning_in, 4.0)
+    replaced = Searches(maps=2, failures=0).as_if_first()
+    assert replaced.failures == 1
+    assert replaced.is_due(tuning, tuning._replace(tuned=np.int32(2)), 4.0)

@@ -66,17 +66,22 @@ class Searches(NamedTuple):
 
     def is_due(self, ended: Schedule, following: Schedule, evaluations_per_step: float) -> bool:
         """Once the chains have burnt in, or cannot. The first map's draws then train another."""
+        # A map that was learned far from equilibrium may be wrong, and then burn-in drags on too.
+        if ended.is_burning_in:
+            marks = (_LONG_BURN_IN << k for k in range(_SEARCHES_IN_BURN_IN))
+            return any(ended.elapsed < mark <= following.elapsed for mark in marks)
         if self.maps:
             is_last = following.tuned == 2 or (following.tuned, following.phase) == (
                 1,
                 Phase.SAMPLE,
             )
             return bool(self.maps == 1 and ended.phase == Phase.TUNE and is_last)
-        if ended.is_burning_in:
-            marks = (_LONG_BURN_IN << k for k in range(_SEARCHES_IN_BURN_IN))
-            return any(ended.elapsed < mark <= following.elapsed for mark in marks)
         is_slow = evaluations_per_step > _LONG_TRAJECTORY
         return bool(ended.phase == Phase.TUNE and (following.tuned == 1 or is_slow))
+
+    def as_if_first(self) -> Self:
+        """After a map from burn-in, which needs a refit later. One that it replaced has failed."""
+        return self._replace(maps=1, failures=self.failures + (self.maps > 1))
 
     def allow(self, dimension: int, spent: int = 0, limit: float = math.inf) -> bool:
         is_affordable = 2 * (spent + cost(dimension)) < limit

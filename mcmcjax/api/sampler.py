@@ -250,6 +250,8 @@ class Sampler:
             status.fault = find_round_off(backend, ended)
         is_due = status.searches.is_due(schedule, following, status.evaluations_per_step)
         if is_due and not status.fault and self._starts_over_with_a_map(fetched_window(ended)):
+            if phase == Phase.BURN_IN:
+                status.searches = status.searches.as_if_first()
             return None
         if is_over and not status.fault:
             depth = 1 + (status.evaluations_per_step > _LONG_TRAJECTORY)
