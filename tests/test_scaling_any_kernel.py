@@ -131,9 +131,11 @@ def test_a_population_is_studied():
 @slow
 def test_a_slow_tail_seen_in_a_small_dimension_is_kept_in_a_large_one():
     found = study(mj.RandomWalk(), mj.targets.Student, [32, 4096], seed=0)
-    predicted = found.predictions["steps_per_draw"][-1]
-    jumped = found.limit.steps_per_draw(found.limit.optimal_ell, 4096)
-    assert abs(found.steps_per_draw[-1] - predicted) < abs(found.steps_per_draw[-1] - jumped)
+    limits = found.predictions["steps_per_draw"]
+    small, large = found.steps_per_draw / limits
+    error = np.hypot(*found.errors["steps_per_draw"] / limits)
+    jumped = found.limit.steps_per_draw(found.limit.optimal_ell, 4096) / limits[-1]
+    assert abs(large - small) < 3 * error < small - jumped
 
 
 @slow

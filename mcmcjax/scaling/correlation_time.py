@@ -65,7 +65,8 @@ class CorrelationMeter(Meter):
         best = np.nan_to_num(found.measured.efficiency[0]).argmax()
         self.is_extrapolated = bool(found.remaining[0, best] > _SEEN)
         self.lags_per_draw = ORDER * self._gap * found.measured.draws_per_step[0, best]
-        self.best_row = rows[best], 1 / found.measured.draws_per_step[:, best]
+        with np.errstate(divide="ignore"):
+            self.best_row = rows[best], 1 / found.measured.draws_per_step[:, best]
         self.doubts = self._drift_doubts(found)
         if _exceeds(found, np.abs, found.growth, _GROWTH):
             self.doubts.append(
