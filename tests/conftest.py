@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import mcmcjax as mj
+from mcmcjax.api.progress import Progress
 
 SIGMAS = 5
 
@@ -65,6 +66,20 @@ def counting_compilations():
 def assert_same(first, second):
     assert jax.tree.structure(first) == jax.tree.structure(second)
     jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+def assert_resumes(sample, whole, store, monkeypatch):
+    """A run that is stopped in tuning and again in sampling ends with the draws of a whole one."""
+    for phase in 1, 3:
+
+        def stop(self, step, phase=phase):
+            if step.phase == phase:
+                raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch, pytest.raises(mj.Interrupted):
+            patch.setattr(Progress, "show", stop)
+            sample(store=store)
+    assert_same(sample(store=store).draws, whole.draws)
 
 
 @pytest.fixture

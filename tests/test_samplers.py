@@ -4,10 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import assert_mean, assert_normal, assert_same, standard_normal
+from conftest import assert_mean, assert_normal, assert_resumes, standard_normal
 
 import mcmcjax as mj
-from mcmcjax.api.progress import Progress
 from mcmcjax.kernels import choice, hmc, shrinkage
 from mcmcjax.testing import check_invariance
 
@@ -137,19 +136,9 @@ def test_a_stopped_run_resumes_and_its_kernel_runs_under_jit(name, tmp_path, mon
     def sample(**options):
         return mj.sample(far_and_stretched, np.zeros(3), kernel=KERNELS[name](), seed=1, **options)
 
-    whole, show = sample(), Progress.show
+    whole = sample()
     assert_far_and_stretched(whole.draws)
-    for phase in 1, 3:
-
-        def stop(self, step, phase=phase):
-            if step.phase == phase:
-                raise KeyboardInterrupt
-
-        monkeypatch.setattr(Progress, "show", stop)
-        with pytest.raises(mj.Interrupted):
-            sample(store=tmp_path)
-    monkeypatch.setattr(Progress, "show", show)
-    assert_same(sample(store=tmp_path).draws, whole.draws)
+    assert_resumes(sample, whole, tmp_path, monkeypatch)
 
     with jax.enable_x64(True):
         run = jax.jit(lambda key, *fit: mj.run(key, fit[0], far_and_stretched, fit[1], 2000)[1])

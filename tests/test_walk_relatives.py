@@ -4,11 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import assert_mean, assert_normal, assert_same, standard_normal
+from conftest import assert_mean, assert_normal, assert_resumes, standard_normal
 from test_samplers import TARGET
 
 import mcmcjax as mj
-from mcmcjax.api.progress import Progress
 from mcmcjax.kernels import multiple_try
 from mcmcjax.testing import check_invariance
 
@@ -82,19 +81,9 @@ def test_sample_draws_the_posterior_and_resumes(name, tmp_path, monkeypatch):
     def sample(**options):
         return mj.sample(target, [0, 0], kernel=kernel, seed=1, **options)
 
-    whole, show = sample(), Progress.show
+    whole = sample()
     assert_posterior(whole.draws)
-    for phase in 1, 3:
-
-        def stop(self, step, phase=phase):
-            if step.phase == phase:
-                raise KeyboardInterrupt
-
-        monkeypatch.setattr(Progress, "show", stop)
-        with pytest.raises(mj.Interrupted):
-            sample(store=tmp_path)
-    monkeypatch.setattr(Progress, "show", show)
-    assert_same(sample(store=tmp_path).draws, whole.draws)
+    assert_resumes(sample, whole, tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
